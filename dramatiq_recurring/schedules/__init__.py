@@ -1,0 +1,25 @@
+"""When things are due: schedules, durations and time zones. Nothing here reads a clock."""
+
+from .base import Schedule, ScheduleError
+from .calendar_expressions import calendar
+from .cron_expressions import cron
+from .durations import format_duration, parse_duration
+from .intervals import After, Every, after, every
+from .parsing import as_schedule, parse_schedule
+from .zones import parse_zone
+
+__all__ = [
+    "After",
+    "Every",
+    "Schedule",
+    "ScheduleError",
+    "after",
+    "as_schedule",
+    "calendar",
+    "cron",
+    "every",
+    "format_duration",
+    "parse_duration",
+    "parse_schedule",
+    "parse_zone",
+]

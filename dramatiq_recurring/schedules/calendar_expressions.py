@@ -1,0 +1,121 @@
+"""systemd calendar expressions: `weekdays year-month-day hour:minute:second`, each part optional."""
+
+import re
+from copy import copy
+from datetime import UTC, datetime
+from functools import lru_cache
+from zoneinfo import ZoneInfo
+
+from oncalendar import BaseIterator, OnCalendarError
+
+from .base import Schedule, ScheduleError
+from .calendar_words import calendar_in_words
+from .names import WEEKDAYS, short_name, weekday_number
+from .steps import check_steps
+from .text import quote
+from .wall_clock import WallClockSchedule, split_zone
+
+_TIME_SHORTHANDS = {"minutely": "*:*", "hourly": "*:00"}
+# These may be followed by a time.
+_DATE_SHORTHANDS = {
+    "daily": "*-*-*",
+    "weekly": "Mon",
+    "monthly": "*-*-01",
+    "quarterly": "*-01,04,07,10-01",
+    "semiannually": "*-01,07-01",
+    "yearly": "*-01-01",
+    "annually": "*-01-01",
+}
+# The values that each field takes, by oncalendar's name for it.
+_FIELDS = {
+    "year": "1970..2199",
+    "month": "1..12",
+    "day-of-month": "1..31 (~1..28 from the month's end)",
+    "hour": "0..23",
+    "minute": "0..59",
+    "second": "0..59",
+}
+
+
+class Calendar(WallClockSchedule):
+    # Before the first year that an expression can name, in any zone: a date in the past is over, not wrong.
+    _fires_after = datetime(1969, 12, 30, tzinfo=UTC)
+
+    def _next_match(self, wall: datetime) -> datetime | None:
+        # A copy costs far less than parsing again, and leaves the shared one safe for other threads.
+        matches = copy(_compile(self.expression))
+        matches.dt = wall
+        return next(matches, None)
+
+    def _hour_and_minute(self) -> list[str]:
+        return _time_fields(self.expression)[:2]
+
+    def _in_words(self) -> str:
+        return calendar_in_words(_compile(self.expression))
+
+
+def calendar(expr: str, timezone: str | ZoneInfo | None = None) -> Schedule:
+    """A systemd calendar schedule. Its zone is chosen as for `cron`."""
+    if isinstance(expr, str) and re.search(r"[0-9]\s*[ap]m\b", expr, re.IGNORECASE):
+        raise ScheduleError(f'{quote(expr)} uses the 12-hour clock. Write a time like "09:30" or "22:00".')
+    fields, zone = split_zone(expr, least_fields=1)
+    expression = _normalize(fields)
+    _check(" ".join(fields), expression)
+    return Calendar.build(expression, zone or timezone)
+
+
+@lru_cache(maxsize=1024)
+def _compile(expression: str) -> BaseIterator:
+    # oncalendar lacks cron's `*/5`. The star stays in our own text, where the clock-change rule looks for it.
+    parts = [part.replace("*/", "0/") if ":" in part else part for part in expression.split()]
+    # A naive start keeps oncalendar's own handling of clock changes switched off.
+    return BaseIterator(" ".join(parts), datetime.min)
+
+
+def _normalize(fields: list[str]) -> str:
+    text = " ".join(fields).lower()
+    if text in _TIME_SHORTHANDS:
+        return _TIME_SHORTHANDS[text]
+    first, _, rest = re.sub(r"(?<=[0-9])t(?=[0-9])| at ", " ", text).partition(" ")
+    if first in _DATE_SHORTHANDS:
+        first = _DATE_SHORTHANDS[first]
+    elif first[:1].isalpha():
+        first = ",".join(map(_normalize_weekdays, first.removesuffix(",").split(",")))
+    return f"{first} {rest}".strip()
+
+
+def _normalize_weekdays(term: str) -> str:
+    ends = [short_name(end) for end in re.split(r"\.\.|-", term)]
+    first, last = weekday_number(ends[0]), weekday_number(ends[-1])
+    if len(ends) != 2 or first is None or last is None or first <= last:
+        return "..".join(ends)
+    # systemd's week starts on Monday, so it takes `Sun..Thu` to be backwards.
+    return ",".join(WEEKDAYS[day % 7][:3] for day in range(first, last + 8))
+
+
+def _time_fields(expression: str) -> list[str]:
+    last = expression.rpartition(" ")[2]
+    return last.split(":") if ":" in last else []
+
+
+def _check(typed: str, expression: str) -> None:
+    try:
+        _compile(expression)
+    except OnCalendarError as error:
+        name = str(error).removeprefix("Bad ")
+        if name in _FIELDS:
+            raise ScheduleError(
+                f"{quote(typed)} has a bad {name}. Write * or values from {_FIELDS[name]}, "
+                "in lists (1,3), rising ranges (1..5) or steps (1/2)."
+            ) from None
+        raise ScheduleError(
+            f'{quote(typed)} is not a schedule. Write one like "Mon..Fri 10:00", "*-*-01 03:00", "0 10 * * *" '
+            'or "every 5m".'
+        ) from None
+
+    for name, field in zip(("hour", "minute", "second"), _time_fields(expression), strict=False):
+        check_steps(typed, name, field)
+    for part in expression.split():
+        if len(date := re.split("[-~]", part)) > 1:
+            check_steps(typed, "month", date[-2])
+            check_steps(typed, "day-of-month", date[-1])

@@ -1,0 +1,22 @@
+"""The names of weekdays and months. They are listed here because the standard library's follow the host's locale."""
+
+WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
+MONTHS = (
+    *("January", "February", "March", "April", "May", "June"),
+    *("July", "August", "September", "October", "November", "December"),
+)
+
+
+def weekday_number(word: str) -> int | None:
+    """0 for Monday to 6 for Sunday, from three or more letters of the name in any case."""
+    return _find(word, WEEKDAYS)
+
+
+def short_name(word: str) -> str:
+    """`"Mon"` for `"MONDAY"` and `"Sep"` for `"sept"`. Any other word is left as it is."""
+    return word if _find(word, WEEKDAYS + MONTHS) is None else word[:3].title()
+
+
+def _find(word: str, names: tuple[str, ...]) -> int | None:
+    start = word.title()
+    return next((index for index, name in enumerate(names) if len(start) >= 3 and name.startswith(start)), None)

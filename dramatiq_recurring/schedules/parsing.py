@@ -1,0 +1,79 @@
+"""Telling which kind of schedule some text or value is."""
+
+import re
+from datetime import timedelta
+from zoneinfo import ZoneInfo
+
+from .base import Schedule, ScheduleError
+from .calendar_expressions import calendar
+from .cron_expressions import cron
+from .durations import format_duration, parse_duration, read_duration
+from .intervals import Every, after, every
+from .text import quote, split_fields, tidy
+from .wall_clock import WallClockSchedule
+from .zones import parse_zone
+
+_INTERVAL = re.compile(r"@?(every|after)(?: (.*?))?(?: from (.*))?", re.IGNORECASE)
+
+
+def parse_schedule(text: str, timezone: str | ZoneInfo = "UTC") -> Schedule:
+    """Read `every ...`, `after ...`, a cron expression or a systemd calendar expression.
+
+    `timezone` applies to an expression that names no zone of its own.
+    """
+    if not isinstance(text, str):
+        raise ScheduleError(f'{quote(text)} is not text. Write a schedule such as "every 60s" or "0 10 * * *".')
+    zone = parse_zone(timezone)
+    text = tidy(text)
+    if interval := _INTERVAL.fullmatch(text):
+        keyword, duration, start = interval.groups()
+        if duration is None:
+            raise ScheduleError(f'{quote(text)} has no duration. Write "{keyword.lower()} 5m" or the like.')
+        if keyword.lower() == "every":
+            return every(duration, start)
+        if start is not None:
+            raise ScheduleError(f'{quote(text)} can\'t have a start. Write "every {duration} from {start}".')
+        return after(duration)
+    if _is_cron(text):
+        return cron(text, zone)
+    _refuse_bare_duration(text)
+    return calendar(text, zone)
+
+
+def as_schedule(value: object, timezone: str | ZoneInfo) -> Schedule:
+    """The schedule that an option's value stands for: text, a `timedelta` (a fixed rate) or a `Schedule`.
+
+    `timezone` applies to a cron or calendar schedule that was given none.
+    """
+    if isinstance(value, WallClockSchedule):
+        return value.with_default_zone(parse_zone(timezone).key)
+    if isinstance(value, Schedule):
+        return value
+    if isinstance(value, str):
+        return parse_schedule(value, timezone)
+    if isinstance(value, timedelta | int | float) and not isinstance(value, bool):
+        return Every(read_duration(value, lead="every "))  # For a number, this raises with the unit to add.
+    raise ScheduleError(
+        f'{quote(value)} is not a schedule. Write text such as "every 60s" or "0 10 * * *", or give a timedelta.'
+    )
+
+
+def _is_cron(text: str) -> bool:
+    fields = [field for field in split_fields(text) if "=" not in field]
+    if fields and fields[0].startswith("@"):
+        return True
+    # Without a time, a calendar expression has at most weekdays, a date and a zone.
+    return len(fields) >= 4 and not any(":" in field for field in fields[:4])
+
+
+def _refuse_bare_duration(text: str) -> None:
+    if re.fullmatch(r"-?[0-9.]+", text):
+        read_duration(text, lead="every ")
+    try:
+        duration = format_duration(parse_duration(text))
+    except ScheduleError:
+        return
+    raise ScheduleError(
+        f'{quote(text)} is only a duration. Write "every {duration}" for a fixed rate, '
+        f'or "after {duration}" for a pause between passes.'
+    )

@@ -1,0 +1,38 @@
+"""Tidying what people type, and quoting it back to them."""
+
+import re
+
+from .base import ScheduleError
+
+MAX_LENGTH = 1000
+
+# Zero-width spaces and byte order marks come along with pasted text, and `split` doesn't count them as space.
+_INVISIBLE = dict.fromkeys([0x200B, 0xFEFF], " ")
+_SPACED_COMMA = re.compile(r"(?<=\d), (?=\d)|(?<=[a-z]), (?=[a-z])", re.IGNORECASE)
+
+
+def tidy(text: str) -> str:
+    """The text with single spaces between its words and none round them."""
+    check_length(text)
+    return " ".join(text.translate(_INVISIBLE).split())
+
+
+def check_length(text: str) -> None:
+    if len(text) > MAX_LENGTH:
+        raise ScheduleError(f"{quote(text)} is too long. Write at most {MAX_LENGTH} characters.")
+
+
+def split_fields(text: str) -> list[str]:
+    """The fields of a cron or calendar expression. `Mon, Wed` is one field."""
+    return _SPACED_COMMA.sub(",", tidy(text)).split()
+
+
+def quote(value: object) -> str:
+    """A value as an error shows it: on one line, and cut short if it is long."""
+    if isinstance(value, int) and value.bit_length() > 200:
+        return "A huge number"  # `repr` raises on the very largest.
+    shown = value if isinstance(value, str) else repr(value)
+    if len(shown) > 80:
+        shown = shown[:77] + "..."
+    shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in shown)
+    return f'"{shown}"' if isinstance(value, str) else shown
