@@ -66,6 +66,8 @@ def calendar(expr: str, timezone: str | ZoneInfo | None = None) -> Schedule:
 
 @lru_cache(maxsize=1024)
 def _compile(expression: str) -> BaseIterator:
+    # oncalendar reads `5..5/2` as `5/2`, which runs on past 5.
+    expression = re.sub(r"(?<![0-9])0*([0-9]+)\.\.0*\1/0*[1-9][0-9]*", r"\1", expression)
     # oncalendar lacks cron's `*/5`. The star stays in our own text, where the clock-change rule looks for it.
     parts = [part.replace("*/", "0/") if ":" in part else part for part in expression.split()]
     # A naive start keeps oncalendar's own handling of clock changes switched off.

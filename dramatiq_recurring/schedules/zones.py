@@ -34,7 +34,8 @@ _ABBREVIATIONS = {
     "z": "UTC",
 }
 _MEANT_BY = {short: zones.split() for shorts, zones in _ABBREVIATIONS.items() for short in shorts.split()}
-_MOST_SUGGESTED = 25
+_WELL_KNOWN = {zone for zones in _MEANT_BY.values() for zone in zones}
+_MOST_SUGGESTED = 8
 
 
 def parse_zone(name: object) -> ZoneInfo:
@@ -49,8 +50,8 @@ def parse_zone(name: object) -> ZoneInfo:
     if lowered in _MEANT_BY:
         raise ScheduleError(f"{quote(name)} is an abbreviation, not a time zone. Write {_either(_MEANT_BY[lowered])}.")
     if lowered not in _names():
-        nearest = _either(_nearest(lowered)) or 'a name like "Europe/Berlin" or "UTC"'
-        raise ScheduleError(f"{quote(name)} is not a time zone. Write {nearest}.")
+        nearest = _either(_nearest(lowered) or ["Europe/Berlin", "UTC"])
+        raise ScheduleError(f"{quote(name)} is not a time zone. Write a name like {nearest}.")
     return ZoneInfo(_names()[lowered])
 
 
@@ -71,7 +72,7 @@ def _nearest(lowered: str) -> list[str]:
 
     names = {key: name for key, name in _names().items() if key not in _MEANT_BY}
     if in_region := [name for key, name in names.items() if key.startswith(lowered.rstrip("/") + "/")]:
-        return sorted(in_region)[:_MOST_SUGGESTED]
+        return sorted(_WELL_KNOWN.intersection(in_region) or in_region)[:_MOST_SUGGESTED]
     if any(char.isdigit() for char in lowered):
         return []  # The nearest name to "GMT+10" is "Etc/GMT+10", which is ten hours behind.
     by_city = {key.rpartition("/")[2]: name for key, name in names.items()}
