@@ -126,7 +126,7 @@ def test_a_zone_is_found_in_any_case(name):
 
 @pytest.mark.parametrize("name", ["localtime", "posix/Europe/Berlin", "../UTC", "zone.tab", "", "GMT+10"])
 def test_only_a_name_that_means_the_same_on_every_host_is_a_zone(name):
-    with pytest.raises(ScheduleError, match="is not a time zone. Write a name like"):
+    with pytest.raises(ScheduleError, match=r"is not a time zone\. Write a name like"):
         parse_zone(name)
 
 
