@@ -14,11 +14,13 @@ class Proxy:
     """Forwards `self.port` to `port`, from construction until `close()` or the end of a `with` block.
 
     `latency` is the seconds added to a round trip, half in each direction. It may be changed at any time.
+    `requests` counts the clients' writes, so a pipelined batch is one.
     """
 
     def __init__(self, port: int, latency: float = 0.0) -> None:
         self.port = free_port()
         self.latency = latency
+        self.requests = 0
         self._target = port
         self._lock = threading.Lock()
         self._flowing = threading.Event()
@@ -80,7 +82,7 @@ class Proxy:
                 with self._lock:
                     self._sockets.add(server)
                 replies = _in_thread(self._forward, server, client)
-                self._forward(client, server)
+                self._forward(client, server, counted=True)
                 replies.join()
                 with self._lock:
                     self._sockets.discard(server)
@@ -89,13 +91,15 @@ class Proxy:
                 self._sockets.discard(client)
             client.close()
 
-    def _forward(self, source: socket.socket, sink: socket.socket) -> None:
+    def _forward(self, source: socket.socket, sink: socket.socket, counted: bool = False) -> None:
         # Reading goes on while earlier chunks wait, or latency would add up and limit the bandwidth too.
         in_flight: queue.SimpleQueue[tuple[float, bytes]] = queue.SimpleQueue()
         writer = _in_thread(self._deliver, in_flight, source, sink)
         with contextlib.suppress(OSError):
             while chunk := source.recv(262_144):
                 in_flight.put((time.monotonic() + self.latency / 2, chunk))
+                with self._lock:
+                    self.requests += counted
         in_flight.put((0.0, b""))
         writer.join()
 
