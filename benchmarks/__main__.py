@@ -1,0 +1,91 @@
+"""Run dramatiq-recurring and its peers on the same work, and print a Markdown table of all the results saved so far."""
+
+import argparse
+import signal
+import sys
+import time
+from pathlib import Path
+
+from benchmarks import chart, table
+from benchmarks.contenders import CONTENDERS, HERE, OURS, PEERS, PLAIN
+from benchmarks.figures import Results
+from benchmarks.fleet import FleetError
+from benchmarks.plan import Plan, progress
+from benchmarks.rows import ROWS
+
+CHOICES = {name: [contender] for name, contender in CONTENDERS.items()} | {"ours": OURS, "peers": (*PEERS, PLAIN)}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--only", metavar="ROW[,ROW]", type=names_from(ROWS), default=list(ROWS), help=", ".join(ROWS))
+    add("--contender", metavar="NAME[,NAME]", type=names_from(CHOICES), default=list(CHOICES), help=", ".join(CHOICES))
+    add("--repeats", metavar="N", type=positive, default=3, help="default: 3")
+    add("--first-guess", metavar="CHAINS", type=positive, help="where a capacity search starts")
+    add("--results", metavar="FOLDER", type=Path, default=HERE / "results", help="for results.json and chart.svg")
+    add("--report", action="store_true", help="run nothing, and report what is saved")
+    return parser.parse_args()
+
+
+def names_from(known):
+    def parse(text: str) -> list[str]:
+        names = text.split(",")
+        if unknown := [name for name in names if name not in known]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(known)}")
+        return names
+
+    return parse
+
+
+def positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise argparse.ArgumentTypeError(f"{number} is less than 1")
+    return number
+
+
+def available(choices: list[str]) -> frozenset[str]:
+    names = set()
+    for contender in dict.fromkeys(contender for choice in choices for contender in CHOICES[choice]):
+        if reason := contender.why_unavailable():
+            progress(f"Skipping {contender.label}: {reason}")
+        else:
+            names.add(contender.name)
+    return frozenset(names)
+
+
+def run_row(row: str, plan: Plan, results: Results) -> bool:
+    progress(f"{row}:")
+    began = time.monotonic()
+    try:
+        for figure in ROWS[row](plan):
+            results.add(row, figure)
+            value = table.quantity(figure.median, figure.measure.unit)
+            progress(f"  {figure.measure.title} | {CONTENDERS[figure.contender].label} | {value} | {figure.note}")
+    except FleetError as error:
+        progress(f"  {error}")
+        return False
+    progress(f"  took {time.monotonic() - began:.0f} s")
+    return True
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    # Unwinding is what stops the servers and workers.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    results = Results(arguments.results / "results.json")
+    failed = []
+    if not arguments.report:
+        plan = Plan(available(arguments.contender), arguments.repeats, arguments.first_guess)
+        failed = [row for row in arguments.only if not run_row(row, plan, results)]
+    if groups := results.by_measure(list(ROWS)):
+        print(table.render(groups))
+        (arguments.results / "chart.svg").write_text(chart.render(groups))
+        progress(f"The chart and the raw results are in {arguments.results}")
+    if failed:
+        progress(f"These rows failed, so what the table shows for them may be from an earlier run: {', '.join(failed)}")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,74 @@
+"""dramatiq-recurring on its default settings. Run as a script, it registers the chains."""
+
+import time
+
+import dramatiq
+from dramatiq.middleware import AsyncIO
+
+from benchmarks import recorder
+from benchmarks.apps.plain import broker, load
+from benchmarks.load import SEQUENCE_STEPS
+from dramatiq_recurring import Recurring, current_pass
+
+
+class CountEnqueues(dramatiq.Middleware):
+    def after_enqueue(self, broker, message, delay):
+        recorder.enqueues.add(delay or 0)
+
+
+def export_spans():
+    from opentelemetry import trace
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    provider = TracerProvider()
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint=load.collector_url)))
+    trace.set_tracer_provider(provider)
+
+
+def tick(index=0):
+    recorder.passes.add(current_pass().scheduled_at.timestamp())
+
+
+async def async_tick(index):
+    tick()
+
+
+def endless_tick(index):
+    tick()
+    time.sleep(600)
+
+
+def declare_sequence(name):
+    # Only the last step records, so lateness includes every step before it.
+    bodies = [lambda: None] * (SEQUENCE_STEPS - 1) + [tick]
+    steps = [dramatiq.actor(body, actor_name=f"{name}_{position}") for position, body in enumerate(bodies)]
+    recurring.sequence(name, schedule, steps, **options)
+
+
+if load.spans:
+    export_spans()
+if load.count_enqueues:
+    broker.add_middleware(CountEnqueues())
+if load.body == "async":
+    broker.add_middleware(AsyncIO())
+
+recurring = Recurring(backend=load.backend_url, singleton_queues=["default"] if load.singleton_queue else [])
+broker.add_middleware(recurring)
+
+schedule = load.cron or f"every {load.period}s"
+options = {} if load.cron else {"jitter": f"{load.period}s"}
+
+if load.body == "sequence":
+    for number in range(load.chains):
+        declare_sequence(f"sequence_{number}")
+else:
+    actor = dramatiq.actor({"sync": tick, "async": async_tick, "endless": endless_tick}[load.body], actor_name="tick")
+
+if __name__ == "__main__" and load.body != "sequence":
+    chains = {str(index): {"schedule": schedule, "args": [index], **options} for index in range(load.chains)}
+    began = time.time()
+    recurring.schedule_many(actor, chains)
+    recorder.registrations.add(began)
+    recorder.registrations.flush(load.folder)

@@ -1,0 +1,43 @@
+"""The work that a fleet is given. The driver writes it to the environment and every app reads it from there."""
+
+import json
+import os
+import random
+from dataclasses import dataclass
+from typing import Self
+
+VARIABLE = "BENCHMARK_LOAD"
+PROCESSES = 2
+SEQUENCE_STEPS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    """`chains` chains, each due every `period` seconds at its own phase, with a body that only notes the time."""
+
+    chains: int
+    period: int = 1
+
+    # These apply to our side only.
+    cron: str | None = None  # Replaces the spread fixed rate, and must fire once a period.
+    body: str = "sync"  # Or "async", "sequence" or "endless".
+    spans: bool = False
+    singleton_queue: bool = False  # Makes the ordinary actor's queue a singleton.
+    count_enqueues: bool = False
+    backend_apart: bool = False  # A Redis of the backend's own, so that its CPU time can be told from the broker's.
+    backend_latency: float | None = None  # Seconds a round trip, added by a proxy. None: no proxy.
+
+    # The fleet fills these in.
+    folder: str = ""
+    broker_url: str = ""
+    backend_url: str = ""
+    collector_url: str = ""
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        return cls(**json.loads(os.environ[VARIABLE]))
+
+    def first_occurrences(self, after: float) -> list[float]:
+        """One timestamp for each of a peer's chains, scattered over a period as `jitter` scatters ours."""
+        phases = random.Random(0)
+        return [after + phases.uniform(0, self.period) for _ in range(self.chains)]

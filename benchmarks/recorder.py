@@ -1,0 +1,65 @@
+"""How apps report to the driver: (value, time) pairs, buffered in memory and appended to a file now and then.
+
+Each process has one file for each stream, named `{stream}.{pid}`, of native doubles. apps/bullmq.js writes the same.
+"""
+
+import os
+import struct
+import threading
+import time
+from collections import deque
+from pathlib import Path
+
+SAMPLE = struct.Struct("dd")
+FLUSH_INTERVAL = 0.2
+
+
+class Stream:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._buffer: deque[tuple[float, float]] = deque()
+
+    def add(self, value: float = 0.0) -> None:
+        self._buffer.append((value, time.time()))
+
+    def flush(self, folder: str) -> None:
+        if waiting := len(self._buffer):
+            with open(f"{folder}/{self.name}.{os.getpid()}", "ab") as file:
+                file.write(b"".join(SAMPLE.pack(*self._buffer.popleft()) for _ in range(waiting)))
+
+    def read(self, folder: str) -> list[tuple[float, float]]:
+        samples = []
+        for path in self._files(folder):
+            data = path.read_bytes()
+            # The writer may be in the middle of a sample.
+            samples += SAMPLE.iter_unpack(data[: len(data) - len(data) % SAMPLE.size])
+        return samples
+
+    def count(self, folder: str) -> int:
+        return sum(path.stat().st_size // SAMPLE.size for path in self._files(folder))
+
+    def pids(self, folder: str) -> list[int]:
+        return sorted(int(path.suffix[1:]) for path in self._files(folder))
+
+    def _files(self, folder: str) -> list[Path]:
+        return list(Path(folder).glob(f"{self.name}.*"))
+
+
+boots = Stream("boots")
+passes = Stream("passes")  # The value is the scheduled time.
+messages = Stream("messages")  # Ordinary ones.
+enqueues = Stream("enqueues")  # The value is the delay in milliseconds.
+registrations = Stream("registrations")  # The value is the time at which it began.
+
+
+def start(folder: str) -> None:
+    """Announce that this worker process has booted, and keep flushing what it records."""
+
+    def keep_flushing() -> None:
+        while True:
+            for stream in (boots, passes, messages, enqueues):
+                stream.flush(folder)
+            time.sleep(FLUSH_INTERVAL)
+
+    boots.add()
+    threading.Thread(target=keep_flushing, name="recorder", daemon=True).start()

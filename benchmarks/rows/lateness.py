@@ -1,0 +1,69 @@
+"""How late a pass starts when there are few chains."""
+
+import contextlib
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from benchmarks import recorder
+from benchmarks.brokers import send_ordinary
+from benchmarks.contenders import BY_HAND, OURS, PEERS
+from benchmarks.figures import Figure, Measure
+from benchmarks.fleet import Fleet
+from benchmarks.load import Load
+from benchmarks.plan import Plan
+from benchmarks.windows import Window, warm_up, watch
+
+BACKLOG = 20_000
+
+
+def when_idle(plan: Plan) -> Iterator[Figure]:
+    """The contenders run at the same time: together they leave the machine mostly idle, and they share any noise."""
+    if not (contenders := plan.among(*OURS, *PEERS)):
+        return
+    for load, seconds in (Load(chains=20, period=1), 5), (Load(chains=6, period=5), 10):
+        measure = Measure(f"p99 lateness, {load.chains} chains at {load.period} s", "ms", target=0.25, relative=True)
+        with contextlib.ExitStack() as stack:
+            fleets = [stack.enter_context(Fleet(contender, load)) for contender in contenders]
+            for fleet in fleets:
+                fleet.start()
+            warm_up(*fleets)
+            watched = watch(fleets, seconds=seconds, patience=2, repeats=plan.repeats)
+        for contender, windows in zip(contenders, watched, strict=True):
+            yield lateness_figure(measure, contender.name, windows)
+
+
+def behind_a_backlog(plan: Plan) -> Iterator[Figure]:
+    measure = Measure(f"p99 lateness, 20 chains at 1 s behind {BACKLOG:,} messages of 20 ms", "ms", target=100)
+    for contender in plan.among(*OURS, BY_HAND):
+        with Fleet(contender, Load(chains=20)) as fleet:
+            windows = _watch_with_backlog(fleet, plan.repeats)
+        yield lateness_figure(measure, contender.name, windows)
+
+
+def _watch_with_backlog(fleet: Fleet, repeats: int) -> list[Window]:
+    sent = 0
+
+    def top_up() -> None:
+        nonlocal sent
+        # The second round makes up for what the workers took during the first.
+        for _ in range(2):
+            missing = BACKLOG - (sent - recorder.messages.count(fleet.folder))
+            send_ordinary(fleet.load.broker_url, missing, seconds=0.02)
+            sent += missing
+
+    fleet.start()
+    warm_up(fleet)
+    return watch([fleet], seconds=5, patience=1, repeats=repeats, before_each=top_up)[0]
+
+
+def lateness_figure(measure: Measure, contender: str, windows: list[Window], *notes: str) -> Figure:
+    # Passes that never ran have no lateness, and leaving them out mustn't flatter the rest.
+    values = [window.p99 if window.share >= 0.9 else math.inf for window in windows]
+    p50 = statistics.median(window.p50 for window in windows)
+    share = statistics.mean(window.share for window in windows)
+    parts = [f"p50 {p50:,.1f} ms"] if math.isfinite(p50) else []
+    if share < 0.99:
+        parts.append(f"{share:.0%} ran")
+    return Figure(measure, contender, values, "; ".join([*parts, *notes]), [asdict(window) for window in windows])

@@ -1,0 +1,70 @@
+"""The results as Markdown."""
+
+import math
+
+from benchmarks.contenders import CONTENDERS
+from benchmarks.figures import Figure, Measure
+from benchmarks.load import PROCESSES
+
+METHOD = f"""\
+Each contender has {PROCESSES} worker processes (8 threads each, for Dramatiq) and fresh servers on loopback. The
+broker is Redis, without persistence, unless stated. Lateness is the time in the job's body less its scheduled time;
+"never" means that more than a tenth of the passes did not run. Every contender's chains have phases scattered at
+random over the period: ours by `jitter`, the peers' by their start times. A load is held if 99% of its passes run
+with a p99 lateness under 1 s (2 s for chains at 5 s), over a 5 s window. So short a window flatters a contender
+that is slowly falling behind. Ratios compare our median with the best peer's."""
+
+
+def render(groups: list[list[Figure]]) -> str:
+    lines = ["| measure | contender | median (range) | ratio | target | notes |", "|---|---|--:|--:|---|---|"]
+    for figures in groups:
+        best_peer = _best_peer(figures)
+        for position, figure in enumerate(figures):
+            contender = CONTENDERS[figure.contender]
+            ratio, verdict = _judge(figure, best_peer) if contender.is_ours else ("", "")
+            title = "" if position else figure.measure.title
+            lines.append(f"| {title} | {contender.label} | {_spread(figure)} | {ratio} | {verdict} | {figure.note} |")
+    present = {figure.contender for figures in groups for figure in figures}
+    settings = [f"- **{each.label}**: {each.settings}." for each in CONTENDERS.values() if each.name in present]
+    return "\n".join([*lines, "", METHOD, "", *settings])
+
+
+def quantity(value: float, unit: str) -> str:
+    return f"{_number(value)} {unit}" if math.isfinite(value) else "never"
+
+
+def _number(value: float) -> str:
+    if not math.isfinite(value):
+        return "never"
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _spread(figure: Figure) -> str:
+    median = quantity(figure.median, figure.measure.unit)
+    low, high = min(figure.values), max(figure.values)
+    return median if low == high else f"{median} ({_number(low)} to {_number(high)})"
+
+
+def _best_peer(figures: list[Figure]) -> float | None:
+    medians = [figure.median for figure in figures if not CONTENDERS[figure.contender].is_ours]
+    best = max if figures[0].measure.more_is_better else min
+    return best((median for median in medians if 0 < median < math.inf), default=None)
+
+
+def _judge(figure: Figure, best_peer: float | None) -> tuple[str, str]:
+    """Return the ratio and the verdict."""
+    measure = figure.measure
+    ratio = figure.median / best_peer if best_peer else None
+    shown = "" if ratio is None else quantity(ratio, "x")
+    if measure.target is None:
+        return shown, ""
+    value = ratio if measure.relative else figure.median
+    if value is None:
+        return shown, f"{_bound(measure)}: no peer measured"
+    met = value >= measure.target if measure.more_is_better else value <= measure.target
+    return shown, f"{_bound(measure)}: {'met' if met else '**missed**'}"
+
+
+def _bound(measure: Measure) -> str:
+    sign = "≥" if measure.more_is_better else "≤"
+    return f"{sign} {quantity(measure.target, 'x' if measure.relative else measure.unit)}"
