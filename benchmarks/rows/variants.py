@@ -39,7 +39,9 @@ def backend_cost(plan: Plan) -> Iterator[Figure]:
     for contender in plan.among(OURS_REDIS, OURS_POSTGRES):
         windows = _watch(contender, load, plan)
         costs = [window.backend_cpu * 1000 for window in windows]
-        note = f"one core would serve about {1e6 / statistics.median(costs):,.0f} passes a second in such batches"
+        # CPU time comes in ticks, so a window with few passes can read as zero.
+        cost = statistics.median(costs)
+        note = f"one core would serve about {1e6 / cost:,.0f} passes a second in such batches" if cost else ""
         yield Figure(measure, contender.name, costs, note, [asdict(window) for window in windows])
 
 
