@@ -25,7 +25,8 @@ class Window:
 
     def held(self, limit: float) -> bool:
         """Whether 99% of the passes ran, with a p99 lateness under `limit` seconds."""
-        return self.share >= 0.99 and self.p99 < limit * 1000
+        # More passes than were due would mean that chains had forked.
+        return 0.99 <= self.share <= 1.01 and self.p99 < limit * 1000
 
     def __str__(self) -> str:
         return f"{self.share:.1%} ran, p50 {self.p50:,.1f} ms, p99 {self.p99:,.1f} ms, {self.rate:,.0f} passes/s"
