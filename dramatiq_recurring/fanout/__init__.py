@@ -1,0 +1,9 @@
+"""Call a function for each of many items, a bounded number at a time.
+
+`run` holds the semantics, which `threads` and `tasks` carry out. `slots` is the bound that a message's calls share.
+"""
+
+from .api import aiter_fan_out, async_fan_out, fan_out, iter_fan_out
+from .outcomes import FanOutError, Outcome
+
+__all__ = ["FanOutError", "Outcome", "aiter_fan_out", "async_fan_out", "fan_out", "iter_fan_out"]

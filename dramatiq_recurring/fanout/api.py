@@ -1,0 +1,61 @@
+"""The four forms of a fan-out."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable
+from typing import TypeVar
+
+from .outcomes import Outcome
+from .run import Tolerate
+from .tasks import TaskRun
+from .threads import Stream, ThreadRun
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def fan_out(
+    fn: Callable[[T], R], items: Iterable[T], limit: int | None = None, tolerate: Tolerate = ()
+) -> list[Outcome[T, R]]:
+    """Call `fn` for every item, on threads, and return the outcomes in input order.
+
+    Parameters:
+      items: Read lazily, on the calling thread.
+      limit: This call's items in flight, never above a `fan_out_limit` that the actor set.
+        `None` means the actor's `fan_out_limit`, or 8.
+      tolerate: An exception class, or a tuple of them, that doesn't fail the call.
+
+    Raises:
+      FanOutError: Once every item has been tried, if any raised an error that isn't tolerated.
+    """
+    return list(ThreadRun(fn, items, limit, tolerate, streaming=False).outcomes())
+
+
+def iter_fan_out(
+    fn: Callable[[T], R], items: Iterable[T], limit: int | None = None, tolerate: Tolerate = ()
+) -> Stream[Outcome[T, R]]:
+    """Like `fan_out`, but yield each outcome, in input order, and hold at most 16 items for each slot.
+
+    Failed outcomes are yielded too. `FanOutError` comes after the last outcome.
+    """
+    return Stream(ThreadRun(fn, items, limit, tolerate, streaming=True))
+
+
+async def async_fan_out(
+    fn: Callable[[T], Awaitable[R]],
+    items: Iterable[T] | AsyncIterable[T],
+    limit: int | None = None,
+    tolerate: Tolerate = (),
+) -> list[Outcome[T, R]]:
+    """Like `fan_out`, with a task on the running event loop for each item."""
+    return [outcome async for outcome in TaskRun(fn, items, limit, tolerate, streaming=False).outcomes()]
+
+
+def aiter_fan_out(
+    fn: Callable[[T], Awaitable[R]],
+    items: Iterable[T] | AsyncIterable[T],
+    limit: int | None = None,
+    tolerate: Tolerate = (),
+) -> AsyncGenerator[Outcome[T, R], None]:
+    """Like `iter_fan_out`, with a task on the running event loop for each item."""
+    return TaskRun(fn, items, limit, tolerate, streaming=True).outcomes()
