@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
+
+from dramatiq.middleware import Interrupt
 
 DEFAULT_FAN_OUT_LIMIT = 8
 
@@ -13,7 +16,8 @@ DEFAULT_FAN_OUT_LIMIT = 8
 class Scope:
     """The run of one message. The middleware opens it before the actor's body and closes it afterwards."""
 
-    def __init__(self, fan_out_limit: int = DEFAULT_FAN_OUT_LIMIT) -> None:
+    def __init__(self, fan_out_limit: int | None = None) -> None:
+        #: None unless the actor or the fleet sets one.
         self.fan_out_limit = fan_out_limit
         #: The interrupt sent to the body, once the lease is lost or the pass is cancelled.
         self.interrupt: type[BaseException] | None = None
@@ -27,7 +31,11 @@ class Scope:
     def close(self) -> None:
         """Return only when no item of any fan-out is running."""
         for closer in tuple(self.closers):
-            closer()
+            while True:
+                # The body is over, so an interrupt has nothing left to stop.
+                with suppress(Interrupt):
+                    closer()
+                    break
 
 
 current_scope: ContextVar[Scope | None] = ContextVar("dramatiq_recurring.scope", default=None)

@@ -1,0 +1,169 @@
+"""Runs a statement on a pooled connection, within a deadline."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import selectors
+import threading
+import time
+from typing import Any, Self
+
+from ..errors import BackendError, DeclarationError
+from .base import TIMEOUT, missing_extra
+
+try:
+    import psycopg
+    from psycopg import pq
+    from psycopg_pool import ConnectionPool, PoolTimeout
+except ImportError as error:
+    raise missing_extra("postgres") from error
+
+_POOL_NAME = "dramatiq-recurring"
+_URL_FORM = (
+    "Write postgresql://[USER:PASSWORD@]HOST[:PORT]/DATABASE, and percent-encode any punctuation in the password."
+)
+
+# The pool warns of every attempt to connect. An outage is reported once, by whoever gets the BackendError.
+logging.getLogger("psycopg.pool").addFilter(lambda record: _POOL_NAME not in record.getMessage())
+
+
+class Refusal(BackendError):
+    """The server answered with an error. `code` is its SQLSTATE."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(f"Postgres: {message}")
+        self.code = code
+
+
+class Link:
+    def __init__(self, source: str | ConnectionPool[Any]) -> None:
+        if isinstance(source, str):
+            try:
+                settings = psycopg.conninfo.conninfo_to_dict(source)
+            except psycopg.Error:
+                settings = None
+            # Either way part of a password may have been taken for something else, which an error would quote.
+            if settings is None or source.count("@") > 1 or "@" in str(settings.get("dbname")):
+                raise DeclarationError(f"The Postgres URL is malformed. {_URL_FORM}")
+        self._source = source
+        self._lock = threading.Lock()
+        # By process id: a forked child must neither use nor close its parent's sockets.
+        self._pools: dict[int, ConnectionPool[Any]] = {}
+        self._connect_error = ""
+
+    def query(self, sql: str, *params: str | bytes) -> list[tuple[bytes, ...]]:
+        """Rows as text. Without parameters, `sql` may hold several statements, which share a transaction."""
+        deadline = time.monotonic() + TIMEOUT
+        try:
+            pool = self._pool()
+            while True:
+                connection = pool.getconn(timeout=deadline - time.monotonic())
+                try:
+                    if _still_open(connection.pgconn):
+                        return _rows(_execute(connection.pgconn, sql, params, deadline))
+                finally:
+                    if connection.pgconn.transaction_status != pq.TransactionStatus.IDLE:
+                        connection.close()
+                    pool.putconn(connection)
+        except PoolTimeout as error:
+            raise BackendError(f"Postgres: {self._connect_error or f'no connection within {TIMEOUT:g} s'}") from error
+        except (psycopg.Error, OSError) as error:
+            raise BackendError(f"Postgres: {_first_line(error)}") from error
+
+    def close(self) -> None:
+        if pool := self._pools.pop(os.getpid(), None):
+            atexit.unregister(self.close)
+            pool.close(timeout=TIMEOUT)
+
+    def _pool(self) -> ConnectionPool[Any]:
+        if not isinstance(self._source, str):
+            return self._source
+        pid = os.getpid()
+        if pid not in self._pools:
+            with self._lock:
+                if pid not in self._pools:
+                    self._pools[pid] = self._open(self._source)
+                    atexit.register(self.close)
+        return self._pools[pid]
+
+    def _open(self, url: str) -> ConnectionPool[Any]:
+        link = self
+
+        class Connection(psycopg.Connection[Any]):
+            """Keeps the reason that a connection failed, which the pool only logs."""
+
+            @classmethod
+            def connect(cls, *args: Any, **kwargs: Any) -> Self:
+                try:
+                    connection = super().connect(*args, **kwargs)
+                except psycopg.Error as error:
+                    link._connect_error = _first_line(error)
+                    raise
+                link._connect_error = ""
+                return connection
+
+            def __repr__(self) -> str:
+                return f"<connection of {_POOL_NAME}>"
+
+        return ConnectionPool(
+            url,
+            connection_class=Connection,
+            kwargs={
+                "connect_timeout": int(TIMEOUT),
+                "client_encoding": "UTF8",
+                "fallback_application_name": _POOL_NAME,
+            },
+            name=_POOL_NAME,
+            min_size=1,
+            max_size=12,
+            # The pool's own backoff grows to minutes. Giving up early lets the next call start afresh.
+            reconnect_timeout=1,
+            open=True,
+        )
+
+
+def _still_open(connection: pq.abc.PGconn) -> bool:
+    """Notice a server that closed an idle connection: the first read takes its farewell, the second the close."""
+    try:
+        connection.consume_input()
+        connection.consume_input()
+    except psycopg.OperationalError:
+        return False
+    return True
+
+
+def _execute(connection: pq.abc.PGconn, sql: str, params: tuple[str | bytes, ...], deadline: float) -> pq.abc.PGresult:
+    """Goes below psycopg's cursors, which would wait for ever on a server that has stopped answering."""
+    if params:
+        connection.send_query_params(sql.encode(), [p.encode() if isinstance(p, str) else p for p in params])
+    else:
+        connection.send_query(sql.encode())
+    results: list[pq.abc.PGresult] = []
+    with selectors.DefaultSelector() as selector:
+        selector.register(connection.socket, selectors.EVENT_READ)
+        while True:
+            unsent = connection.flush()
+            while not unsent and not connection.is_busy():
+                if (result := connection.get_result()) is None:
+                    return results[-1]
+                results.append(result)
+            selector.modify(connection.socket, selectors.EVENT_READ | (selectors.EVENT_WRITE if unsent else 0))
+            if not selector.select(max(deadline - time.monotonic(), 0)):
+                raise BackendError(f"Postgres: no answer within {TIMEOUT:g} s")
+            connection.consume_input()
+
+
+def _rows(result: pq.abc.PGresult) -> list[tuple[bytes, ...]]:
+    if result.status == pq.ExecStatus.FATAL_ERROR:
+        code = result.error_field(pq.DiagnosticField.SQLSTATE) or b""
+        message = result.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or result.error_message
+        raise Refusal(code.decode(), _first_line(message.decode(errors="replace")))
+    value, rows = result.get_value, range(result.ntuples)
+    columns = [[value(row, column) or b"" for row in rows] for column in range(result.nfields)]
+    return list(zip(*columns, strict=True))
+
+
+def _first_line(error: object) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -1,0 +1,120 @@
+"""The Redis backend. `redis.lua` describes its keys."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+
+from ..errors import BackendError, DeclarationError
+from .base import DEFAULT_NAMESPACE, TIMEOUT, Backend, Row, Write, missing_extra
+
+try:
+    import redis
+    from redis.backoff import NoBackoff
+    from redis.retry import Retry
+    from redis.sentinel import SentinelConnectionPool
+except ImportError as error:
+    raise missing_extra("redis") from error
+
+_SCRIPT = files(__package__).joinpath("redis.lua").read_text()
+# What redis-py adds to a pool's settings for that pool alone.
+_POOL_STATE = ("connection_pool", "maint_notifications", "orig_", "himport_registry")
+
+
+class RedisBackend(Backend):
+    """Keeps chains in Redis. `client` is a URL, or your own client or connection pool.
+
+    Only the settings of a client are used (address, credentials, TLS, Sentinel). The connections are our own, so that
+    the app can't exhaust them and its timeouts and retries can't outlast a lease.
+    """
+
+    def __init__(self, client: str | redis.Redis | redis.ConnectionPool, *, namespace: str = DEFAULT_NAMESPACE) -> None:
+        self.namespace = namespace
+        if isinstance(client, str):
+            try:
+                client = redis.ConnectionPool.from_url(client)
+            except ValueError:
+                # The parser's message can quote part of a password.
+                raise DeclarationError(f"The Redis URL is malformed. {_URL_FORM}") from None
+        pool = client if isinstance(client, redis.ConnectionPool) else client.connection_pool
+        self._client = redis.Redis(connection_pool=_with_our_timeouts(pool))
+        self._script = self._client.register_script(_SCRIPT)
+
+    def read(
+        self, keys: Sequence[str], lanes: Sequence[str] = (), until: int = 0, limit: int = 0
+    ) -> tuple[int, list[Row]]:
+        while True:
+            now, found = self._call("read", keys, lanes, f"{until + 1:018}", limit)
+            if found:
+                return now, [_row(key, value) for key, value in zip(*found, strict=True) if value]
+            cursor = b"0"
+            while (cursor := self._call("reindex", cursor.decode())[1]) != b"0":
+                pass
+
+    def commit(self, version: str, changes: Sequence[Sequence[Write]]) -> tuple[int, list[bool]]:
+        packed = [
+            [
+                (key, expect, data, lane and f"{lane} {ripe_at:018} {key}", str(slot), entry)
+                for key, expect, data, lane, ripe_at, slot, entry in writes
+            ]
+            for writes in changes
+        ]
+        now, made = self._call("commit", version, packed)
+        return now, [flag == "1" for flag in made.decode()]
+
+    def scan(self, prefix: str) -> Iterator[Row]:
+        with _errors():
+            for key, value in self._client.hscan_iter(self._key("records"), match=prefix + "*", count=2000):
+                yield _row(key, value)
+
+    def history(self, key: str) -> list[bytes]:
+        with _errors():
+            entries: Any = self._client.hvals(self._key("history:" + key))
+            return list(entries)
+
+    def close(self) -> None:
+        self._client.connection_pool.disconnect(inuse_connections=False)
+
+    def _key(self, name: str) -> str:
+        return f"{self.namespace}:recurring:{name}"
+
+    def _call(self, command: str, *args: object) -> tuple[int, Any]:
+        keys = [self._key("records"), self._key("index"), self._key("history:")]
+        with _errors():
+            seconds, microseconds, result = self._script(keys, [command, msgspec.json.encode(args)])
+        return int(seconds) * 1_000_000 + int(microseconds), result
+
+
+_URL_FORM = "Write redis://[USER:PASSWORD@]HOST[:PORT][/DB], and percent-encode any punctuation in the password."
+
+
+def _with_our_timeouts(pool: redis.ConnectionPool) -> redis.ConnectionPool:
+    settings = {name: value for name, value in pool.connection_kwargs.items() if not name.startswith(_POOL_STATE)}
+    settings |= {
+        "connection_class": pool.connection_class,
+        "max_connections": 2**16,
+        "socket_timeout": TIMEOUT,
+        "socket_connect_timeout": TIMEOUT,
+        "retry": Retry(NoBackoff(), 0),
+        "decode_responses": False,
+    }
+    if isinstance(pool, SentinelConnectionPool):
+        return SentinelConnectionPool(pool.service_name, pool.sentinel_manager, **settings)
+    return redis.ConnectionPool(**settings)
+
+
+def _row(key: bytes, value: bytes) -> Row:
+    version, _, rest = value.partition(b"\n")
+    return key.decode(errors="replace"), version.decode(errors="replace"), rest.partition(b"\n")[2]
+
+
+@contextmanager
+def _errors() -> Iterator[None]:
+    try:
+        yield
+    except (redis.RedisError, OSError) as error:
+        raise BackendError(f"Redis: {error}") from error

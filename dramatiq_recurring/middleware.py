@@ -1,0 +1,313 @@
+"""The middleware: how an app declares chains, and where Dramatiq's hooks meet the runtime."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Unpack
+
+import dramatiq
+from dramatiq import Actor, Broker, Middleware, Worker
+from dramatiq.broker import MessageProxy
+from dramatiq.middleware import SkipMessage
+
+from . import config as jobs_file
+from . import declarations
+from . import options as opts
+from .backends import Backend, backend_for_broker, backend_for_url
+from .catalog import Catalog
+from .clock import Clock
+from .control import Control
+from .declarations import ActorLike
+from .errors import DeclarationError
+from .options import Options, ScheduleLike
+from .records import Outcome
+from .runtime import handoff
+from .runtime.context import Context
+from .runtime.engine import Engine
+from .runtime.loop import logger
+from .runtime.passes import ActivePass
+from .runtime.turns import OPTION, SCHEDULE_OPTION
+from .schedules import ScheduleError, parse_zone
+from .scope import Scope, current_scope
+from .store import Store
+from .tenants import Tenants
+
+_SWITCH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+
+class Recurring(Control, Middleware):
+    """Runs recurring actors and enforces singleton leases. Making one opens no connection and starts no thread.
+
+    `DRAMATIQ_RECURRING_BACKEND`, `_NAMESPACE`, `_CONFIG` and `_ENABLED` supply what the call leaves out.
+
+    Parameters:
+      backend: A Redis or Postgres URL, or a backend object. None means the Redis of a `RedisBroker`, or memory for a
+        `StubBroker`.
+      namespace: Keeps apps that share a server apart. None means a `RedisBroker`'s when its Redis is the backend, and
+        otherwise "dramatiq".
+      timezone: The zone of cron and calendar schedules that name none.
+      singleton_queues: Queues of which one message at a time runs, across the fleet.
+      config: The path of a jobs file.
+      enabled: False makes workers in this process run no chain. Singleton leases still hold.
+      handoff: False uses only Dramatiq's public hooks, and is less punctual.
+      defaults: Options for every chain.
+    """
+
+    def __init__(
+        self,
+        backend: str | Backend | None = None,
+        *,
+        namespace: str | None = None,
+        timezone: str = "UTC",
+        singleton_queues: Iterable[str] = (),
+        config: str | os.PathLike[str] | None = None,
+        enabled: bool | None = None,
+        handoff: bool = True,
+        **defaults: Unpack[Options],
+    ) -> None:
+        super().__init__()
+        try:
+            timezone = parse_zone(str(timezone)).key
+        except ScheduleError as error:
+            raise DeclarationError(f"Recurring, option timezone: {error}") from None
+        config = config or _setting("CONFIG")
+        self.catalog = Catalog(
+            timezone,
+            opts.parse_options("Recurring", defaults),
+            frozenset([singleton_queues] if isinstance(singleton_queues, str) else singleton_queues),
+            jobs_file.load(config, timezone) if config else [],
+        )
+        #: Read as each worker boots.
+        self.enabled = _enabled_by_environment() if enabled is None else enabled
+        self.handoff = handoff
+        self._namespace = namespace or _setting("NAMESPACE")
+        self._broker: Broker | None = None
+        self._engines: dict[object, Engine] = {}
+        self._engine: Engine | None = None
+        backend = backend or _setting("BACKEND")
+        if isinstance(backend, str):
+            backend = backend_for_url(backend, self._namespace)
+        elif backend is not None and not isinstance(backend, Backend):
+            kind = type(backend).__name__
+            raise DeclarationError(
+                f"A {kind} is not a backend. Pass a URL, RedisBackend(client) or PostgresBackend(pool)."
+            )
+        elif backend is not None and self._namespace:
+            backend.namespace = self._namespace
+        self._store = Store(backend, Clock()) if backend else None
+
+    @property
+    def broker(self) -> Broker:
+        if self._broker is None:
+            broker = dramatiq.broker.global_broker
+            if broker is None or self not in broker.middleware:
+                raise DeclarationError("This Recurring is on no broker. Call broker.add_middleware(recurring) first.")
+            self._attach(broker)
+            return broker
+        return self._broker
+
+    @property
+    def store(self) -> Store:
+        if self._store is None:
+            self._attach(self.broker)
+        return super().store
+
+    # Declaring
+
+    def declare(
+        self,
+        actor: ActorLike,
+        schedule: ScheduleLike,
+        *,
+        key: str | int | None = None,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        """Make an actor recurring, as its decorator would. With a `key`, the chain is named `actor:key`."""
+        name = declarations.actor_name(actor)
+        owner = f"Actor {name!r}"
+        text = opts.parse_schedule_option(owner, "schedule", schedule, self.catalog.timezone)
+        declaration = declarations.of_actor(name, text, key=key, args=args, kwargs=kwargs, options=options, owner=owner)
+        if isinstance(actor, Actor):
+            self.catalog.check_call(actor, declaration)
+        self.catalog.add(declaration)
+        self._replan()
+
+    def sequence(
+        self,
+        name: str,
+        schedule: ScheduleLike,
+        steps: Sequence[ActorLike],
+        *,
+        stop_on_failure: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        """Run `steps` one after another at each occurrence. A failed step doesn't stop the rest, unless asked."""
+        owner = f"Sequence {name!r}"
+        text = opts.parse_schedule_option(owner, "schedule", schedule, self.catalog.timezone)
+        self.catalog.add(
+            declarations.of_sequence(name, text, steps or [], {**options, "stop_on_failure": stop_on_failure}, owner)
+        )
+        self._replan()
+
+    def schedule(
+        self,
+        actor: ActorLike,
+        schedule: ScheduleLike,
+        *,
+        key: str | int | None = None,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        """Create or update a chain in the backend, from any process. Only a new schedule moves its due time."""
+        self._tenants(actor).put({key: {"schedule": schedule, "args": args, "kwargs": kwargs, **options}})
+
+    def schedule_many(self, actor: ActorLike, chains: Mapping[Any, Mapping[str, Any] | ScheduleLike]) -> None:
+        """Make these the actor's only run-time chains. Each key has a schedule, or a dict of `schedule`'s arguments."""
+        entries = {key: entry if isinstance(entry, Mapping) else {"schedule": entry} for key, entry in chains.items()}
+        self._tenants(actor).put(entries, only=True)
+
+    def unschedule(self, actor: ActorLike, *, key: str | int | None = None) -> bool:
+        """Delete a run-time chain, and give whether there was one. A running pass finishes."""
+        return self._tenants(actor).remove(key)
+
+    # Dramatiq's hooks: declaration
+
+    @property
+    def actor_options(self) -> set[str]:
+        return {SCHEDULE_OPTION, *opts.OWN_OPTIONS}
+
+    def before_declare_actor(self, broker: Broker, actor: Actor[Any, Any]) -> None:
+        self._attach(broker)
+        if (declaration := self.catalog.of_decorator(actor)) is not None:
+            self.catalog.add(declaration)
+
+    def after_declare_actor(self, broker: Broker, actor: Actor[Any, Any]) -> None:
+        self._attach(broker)
+        self._replan()
+
+    # Dramatiq's hooks: the worker
+
+    def before_worker_boot(self, broker: Broker, worker: Worker) -> None:
+        try:
+            self._attach(broker)
+            engine = self.make_engine(worker, Store(self.store.backend, Clock()), handoff.queues(worker), self.enabled)
+            if self.handoff:
+                engine.hand_off(worker)
+        except DeclarationError:
+            raise
+        except Exception as error:
+            # Dramatiq would swallow it, and run singletons with no lease.
+            raise DeclarationError(f"Recurring can't start: {error}") from error
+        for queue in self.catalog.singleton_queues - broker.get_declared_queues():
+            hint = opts.suggest(queue, broker.get_declared_queues())
+            logger.warning("No actor here uses the singleton queue %r.%s", queue, hint)
+
+    def after_consumer_thread_boot(self, broker: Broker, thread: Any) -> None:
+        handoff.adopt(thread)
+
+    def after_worker_boot(self, broker: Broker, worker: Worker) -> None:
+        self._engines[worker].start()
+
+    def before_worker_shutdown(self, broker: Broker, worker: Worker) -> None:
+        if worker in self._engines:
+            self._engines[worker].drain()
+
+    def after_worker_shutdown(self, broker: Broker, worker: Worker) -> None:
+        if worker in self._engines:
+            self.drop_engine(worker).stop()
+
+    # Dramatiq's hooks: each message
+
+    def before_process_message(self, broker: Broker, message: MessageProxy) -> None:
+        scope = current_scope.get()
+        if isinstance(scope, ActivePass) and scope.message is message:
+            return
+        engine, actor = self._engine, message.actor_name
+        if engine is None:
+            if OPTION in message.options:
+                raise SkipMessage("No worker is running chains")
+        elif OPTION in message.options or actor in engine.context.plan.gated:
+            engine.admission.admit(message)
+        else:
+            current_scope.set(Scope(engine.context.plan.fan_out_limits.get(actor)))
+
+    def after_process_message(
+        self, broker: Broker, message: MessageProxy, *, result: object = None, exception: BaseException | None = None
+    ) -> None:
+        scope = current_scope.get()
+        if isinstance(scope, ActivePass):
+            if scope.outcome is None:
+                # The body never ran, or some wrapper of the app's has bypassed ours.
+                failed = exception is not None or message.failed
+                scope.outcome, scope.error = Outcome.FAILED if failed else Outcome.SUCCEEDED, exception
+            if scope.run is not None:
+                message.failed = False
+        elif scope is not None and scope.closers:
+            scope.close()
+
+    def after_skip_message(self, broker: Broker, message: MessageProxy) -> None:
+        if OPTION in message.options:
+            message.failed = False
+
+    def before_ack(self, broker: Broker, message: MessageProxy) -> None:
+        """The first hook that runs once, whatever happened, and after any time limit has been switched off."""
+        scope = current_scope.get()
+        if isinstance(scope, ActivePass) and scope.leave is not None:
+            scope.leave(scope)
+
+    before_nack = before_ack
+
+    # Wiring
+
+    def make_engine(self, worker: object, store: Store, queues: frozenset[str], enabled: bool) -> Engine:
+        context = Context(self.broker, store, self.catalog.plan(self.broker), queues, enabled=enabled)
+        self._engine = self._engines[worker] = Engine(context)
+        return self._engine
+
+    def drop_engine(self, worker: object) -> Engine:
+        engine = self._engines.pop(worker)
+        # The last one stays: a thread that outlives its worker must still find the gate.
+        self._engine = next(reversed(self._engines.values()), engine)
+        return engine
+
+    def swap_store(self, store: Store) -> Store:
+        previous, self._store = self.store, store
+        return previous
+
+    def _attach(self, broker: Broker) -> None:
+        self._broker = broker
+        if self._store is None:
+            self._store = Store(backend_for_broker(broker, self._namespace), Clock())
+
+    def _replan(self) -> None:
+        """Tests often start a worker first, and declare actors afterwards."""
+        for engine in tuple(self._engines.values()):
+            engine.context.plan = self.catalog.plan(self.broker)
+
+    def _tenants(self, actor: ActorLike) -> Tenants:
+        return Tenants(self.broker, self.catalog, self.store, actor)
+
+
+def get_recurring(broker: Broker | None = None) -> Recurring:
+    """The `Recurring` middleware of a broker, or of the global broker."""
+    broker = broker or dramatiq.get_broker()
+    for middleware in broker.middleware:
+        if isinstance(middleware, Recurring):
+            middleware._attach(broker)
+            return middleware
+    raise DeclarationError("The broker has no Recurring middleware. Call broker.add_middleware(Recurring()).")
+
+
+def _setting(name: str) -> str | None:
+    return os.environ.get(f"DRAMATIQ_RECURRING_{name}", "").strip() or None
+
+
+def _enabled_by_environment() -> bool:
+    value = _setting("ENABLED") or "true"
+    if value.lower() not in _SWITCH:
+        raise DeclarationError(f"DRAMATIQ_RECURRING_ENABLED={value!r} is neither true nor false.")
+    return _SWITCH[value.lower()]

@@ -1,0 +1,63 @@
+"""When a chain needs a person."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+
+from ..records import Chain, Record
+from ..units import SECOND
+from . import chains
+
+#: Longer than a revival, a lease's handover or a worker's restart takes.
+OVERDUE_AFTER = 30 * SECOND
+
+
+class Problem(StrEnum):
+    STALE = "stale"
+    OVERDUE = "overdue"
+    ORPHANED = "orphaned"
+    PAST_WARN_DEADLINE = "past its warn deadline"
+    UNREADABLE = "unreadable"
+
+
+def stale_at(chain: Chain) -> tuple[int, str] | None:
+    """When the chain turns stale unless a pass succeeds first, and the step that does. None if it never will."""
+    if chain.paused is not None:
+        return None
+    run, allowance, deadlines = chain.run, 0, []
+    for step in chain.spec.steps:
+        allowance += step.allowance
+        mark = chain.marks.get(step.actor, chains.NO_MARK)
+        owed = mark.owed
+        if owed is None and run is not None and step.actor not in run.done:
+            owed = run.occurrence
+        if owed is None:
+            continue
+        if chain.spec.stale_after is None:
+            deadlines.append((max(owed, chain.since) + allowance, step.actor))
+        else:
+            deadlines.append((max(mark.healthy_at or 0, chain.since) + chain.spec.stale_after, step.actor))
+    return min(deadlines, default=None)
+
+
+def overdue(record: Record, chain: Chain, now: int) -> bool:
+    if record.hold is not None and chains.running(record):
+        return record.hold.expires + OVERDUE_AFTER < now
+    run = chains.upcoming(chain)
+    if run is None:
+        return False
+    # A chain whose passes outlast its period is always behind, yet never idle.
+    return max(run.due, chain.since, chain.last.ended if chain.last else 0) + OVERDUE_AFTER < now
+
+
+def problems(record: Record, chain: Chain, now: int, *, orphaned: bool, stale: bool) -> tuple[Problem, ...]:
+    found = []
+    if stale:
+        found.append(Problem.STALE)
+    if orphaned:
+        found.append(Problem.ORPHANED)
+    if overdue(record, chain, now):
+        found.append(Problem.OVERDUE)
+    if record.hold is not None and record.hold.warn_at < now < record.hold.expires:
+        found.append(Problem.PAST_WARN_DEADLINE)
+    return tuple(found)

@@ -1,0 +1,41 @@
+"""What all the parts of one worker share."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Collection
+
+from dramatiq import Broker
+
+from ..catalog import Plan
+from ..rules import chains
+from ..store import Store
+from .loop import Outage, logger
+
+
+class Context:
+    """`queues` are those that the worker consumes, or empty for all. `enabled` is whether it runs chains."""
+
+    def __init__(self, broker: Broker, store: Store, plan: Plan, queues: Collection[str], *, enabled: bool) -> None:
+        self.broker = broker
+        self.store = store
+        self.clock = store.clock
+        #: Replaced whenever the app declares something more.
+        self.plan = plan
+        self.enabled = enabled
+        self.stopping = False
+        self.pace = chains.BROKERED
+        # Process ids repeat between containers, and across restarts.
+        self.worker = f"{socket.gethostname()}:{os.getpid()}:{os.urandom(3).hex()}"
+        self.outage = Outage("backend", "no recurring or singleton pass can start")
+        self._queues = queues
+        self._flaws: set[tuple[str, str]] = set()
+
+    def consumes(self, queue: str) -> bool:
+        return not self._queues or queue in self._queues
+
+    def report_flaw(self, key: str, flaw: str) -> None:
+        if (key, flaw) not in self._flaws:
+            self._flaws.add((key, flaw))
+            logger.error("The record %s is left alone and doesn't run, because %s.", key, flaw)

@@ -1,0 +1,329 @@
+"""Holds turns until they are due, claims them in batches, and runs them on the threads that the worker lends it.
+
+A turn goes from `_timers` to `_ready`, by way of its line if it needs shared leases. A free thread claims from there.
+A claim made a little ahead of time rests in `_early`, so that the backend's latency adds nothing to a pass's lateness,
+and then joins `_claimed`, from which threads run it.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from heapq import heapify, heappop, heappush
+
+from dramatiq.broker import MessageProxy
+
+from ..units import MILLISECOND, SECOND
+from . import turns
+from .claims import Claim, Verdict
+from .context import Context
+from .courier import Courier
+from .gate import Gate
+from .lines import Lines
+from .loop import Loop
+from .passes import ActivePass
+from .turns import Parked, Turn
+from .writer import Writer
+
+LEAD = 30 * MILLISECOND
+#: Passes known to be this brief are claimed ahead of free threads, up to a total of `_BRIEF_WORK` and `_BATCH`.
+_BRIEF = 20 * MILLISECOND
+_BRIEF_WORK = 100 * MILLISECOND
+_BATCH = 250
+#: A claim that has found no thread by then is given back. A worker with work that old takes no more than it must.
+_STRAIN = 500 * MILLISECOND
+#: A thread returns to the worker this often, to see to ordinary messages, pausing and shutdown.
+_SLICE = 20 * MILLISECOND
+_TICK = 50 * MILLISECOND
+_POLL = (2 * MILLISECOND, 250 * MILLISECOND)
+_PLACE_KEPT = 2 * SECOND
+#: The first in line has a place among the lease's waiters to lose, so it stays at least this long.
+_FIRST_STAYS = 5 * SECOND
+#: With more turns than this, a worker keeps no copy of their records.
+_REMEMBERED = 8000
+
+
+class Dispatcher:
+    """`process` runs a message through the middleware and its actor. `lead` is how early a pass may be claimed."""
+
+    def __init__(
+        self,
+        context: Context,
+        gate: Gate,
+        writer: Writer,
+        courier: Courier,
+        process: Callable[[MessageProxy, Parked | None], None],
+        lead: int = LEAD,
+    ) -> None:
+        self._context, self._gate, self._writer, self._courier = context, gate, writer, courier
+        self._clock = context.clock
+        self._process = process
+        self._lead = lead
+        self._timers: list[tuple[int, int, Turn]] = []
+        self._ready: list[tuple[int, int, int, Turn]] = []
+        self._early: list[tuple[int, int, ActivePass]] = []
+        self._claimed: deque[ActivePass] = deque()
+        self._lines = Lines()
+        self._held: set[tuple[str, int, str]] = set()
+        self._costs: dict[str, float] = {}
+        self._claiming = False
+        self._claim_after = self._tick_at = self._swept_at = 0
+        #: Guards all of the above. Idle worker threads wait on it, and count themselves in `idle`.
+        self.changed = threading.Condition(threading.Lock())
+        self.idle = 0
+        self.loop = Loop("timer", self.tick, context.outage)
+
+    def holding(self) -> int:
+        return len(self._held)
+
+    def in_line(self) -> int:
+        return len(self._lines)
+
+    def priority(self) -> int | None:
+        """The priority of the actor that a free thread would run, or None if there is nothing for it."""
+        try:
+            if self._claimed:
+                return self._claimed[0].turn.policy.actor.priority
+            if self._ready and not self._claiming and self._clock.now() >= self._claim_after:
+                return self._ready[0][0]
+        except IndexError:  # Another thread has just taken it.
+            pass
+        return None
+
+    def strained(self) -> bool:
+        with self.changed:
+            return bool(self._ready) and self._clock.now() - self._ready[0][3].ready_at > _STRAIN
+
+    def next_at(self) -> int | None:
+        """When `tick` next has something to do."""
+        return min((heap[0][0] for heap in (self._timers, self._early) if heap), default=None)
+
+    def receive(self, message: MessageProxy) -> None:
+        """Take a successor from the broker. One that this worker can't run goes back, for one that can."""
+        if (wakeup := turns.read_wakeup(message)) is None:
+            return
+        turn = turns.of_wakeup(self._context, wakeup, message.actor_name)
+        if turn is None or not self._context.consumes(turn.policy.actor.queue_name):
+            self._writer.hand_back(wakeup)
+        else:
+            turn.message = message
+            self.offer(turn)
+
+    def offer(self, turn: Turn) -> None:
+        with self.changed:
+            if turn.wakeup is not None:
+                if self._context.stopping:
+                    return self._writer.hand_back(turn.wakeup)
+                if (identity := _identity(turn)) in self._held:
+                    return None
+                self._held.add(identity)
+                if len(self._held) > _REMEMBERED:
+                    turn.seen = None
+            self._arm(turn, turn.due - self._lead if _may_lead(turn) else turn.due)
+
+    def tick(self) -> float:
+        with self.changed:
+            now = self._clock.now()
+            # Those that may be claimed early are gathered, so that a steady stream of them makes batches.
+            timers = self._timers
+            if timers and timers[0][0] <= now:
+                later = []
+                while timers and timers[0][0] <= now + self._lead // 2:
+                    entry = heappop(timers)
+                    if entry[0] <= now or entry[0] < entry[2].due:
+                        self._make_ready(entry[2], now)
+                    else:
+                        later.append(entry)
+                for entry in later:
+                    heappush(timers, entry)
+            while self._early and self._early[0][0] <= now:
+                self._claimed.append(heappop(self._early)[2])
+            if now - self._swept_at >= _TICK:
+                self._sweep(now)
+            if self.idle and self.priority() is not None:
+                self.changed.notify()
+            self._tick_at = min(self.next_at() or now + _TICK, now + _TICK)
+            return (self._tick_at - now) / SECOND
+
+    def work(self) -> None:
+        """Run passes on the calling thread, for a short while."""
+        began = until = self._clock.monotonic()
+        until += _SLICE
+        while began <= until and not self._context.stopping:
+            try:
+                active = self._claimed.popleft()
+            except IndexError:
+                if not self._claim():
+                    return
+                began = self._clock.monotonic()
+                continue
+            if self.idle and (self._claimed or self._ready):
+                with self.changed:
+                    self.changed.notify()
+            self._run(active)
+            ended, actor = self._clock.monotonic(), active.hold.step
+            cost = min(ended - began, 10 * _BRIEF)
+            self._costs[actor] = 0.9 * self._costs.get(actor, cost) + 0.1 * cost
+            began = ended
+
+    def drain(self) -> None:
+        """Pass on every successor and unstarted claim. Parked messages go back with their consumers."""
+        with self.changed:
+            for turn in self._remove(lambda turn: turn.wakeup is not None):
+                assert turn.wakeup is not None
+                self._writer.hand_back(turn.wakeup)
+            self._claimed.extend(active for _, _, active in self._early)
+            self._early.clear()
+            self._give_back(self._clock.now() + 10 * _STRAIN)
+
+    def unpark(self, unwanted: Callable[[Parked], bool]) -> list[Turn]:
+        with self.changed:
+            return self._remove(lambda turn: turn.parked is not None and unwanted(turn.parked))
+
+    def _run(self, active: ActivePass) -> None:
+        turn = active.turn
+        message = turn.parked.message if turn.parked else MessageProxy(turns.to_message(turn))
+        try:
+            self._gate.enter(active, message)
+            self._process(message, turn.parked)
+        finally:
+            self._gate.leave(active)
+            turn.parked = turn.message = None
+
+    def _claim(self) -> bool:
+        with self.changed:
+            if self._claimed or self.priority() is None:
+                return bool(self._claimed)
+            batch = self._pick(self._clock.now())
+            self._claiming = True
+        try:
+            claims = [
+                Claim(self._context, turn, 2 * self._lead if _may_lead(turn) else 0, _PLACE_KEPT) for turn in batch
+            ]
+            won = self._gate.claim(claims)
+            with self.changed:
+                now = self._clock.now()
+                for claim, active in zip(claims, won, strict=True):
+                    self._follow(claim, active, now)
+        finally:
+            self._claiming = False
+        if self._context.stopping:
+            self.drain()
+        return True
+
+    def _pick(self, now: int) -> list[Turn]:
+        """A turn for each free thread, and beyond that only those that will free their thread at once."""
+        batch: list[Turn] = []
+        threads, work = self.idle + 1 - len(self._early), float(_BRIEF_WORK)
+        while self._ready and len(batch) < _BATCH:
+            turn = self._ready[0][3]
+            # A claim that dies unstarted counts as a lost pass, which must then be one that is made up.
+            cost = self._costs.get(turn.policy.actor.actor_name, _BRIEF) if _may_lead(turn) else _BRIEF
+            if cost < _BRIEF and cost <= work and (turn.due <= now or len(self._early) + len(batch) < 2 * _BATCH):
+                work -= cost
+            elif threads > 0 or (not batch and turn.due <= now):
+                threads -= 1
+            elif turn.due > now:
+                self._arm(heappop(self._ready)[3], turn.due)
+                continue
+            else:
+                break
+            batch.append(heappop(self._ready)[3])
+        return batch
+
+    def _follow(self, claim: Claim, active: ActivePass | None, now: int) -> None:
+        turn = claim.turn
+        if active is not None:
+            self._held.discard(_identity(turn))
+            if turn.line:
+                active.on_settled = self._settled
+            if active.hold.started > now:
+                heappush(self._early, (active.hold.started, turn.ticket, active))
+                self._tick_by(active.hold.started)
+            else:
+                self._claimed.append(active)
+        elif claim.verdict is Verdict.DROP:
+            self._held.discard(_identity(turn))
+            self._advance(turn, now)
+        elif claim.verdict is Verdict.EARLY:
+            self._advance(turn, now)
+            self._arm(turn, turn.due)
+        elif turn.parked is not None and now - turn.due > max(turn.parked.patience, _FIRST_STAYS):
+            self._advance(turn, now)
+            self._courier.put_back(turn.parked)
+        else:
+            if not claim.done:
+                self._claim_after = now + _POLL[1]
+            pause = min(max((now - claim.since) // 4, _POLL[0]), _POLL[1])
+            self._arm(turn, max(now + pause, min(claim.not_before, now + _FIRST_STAYS)))
+
+    def _settled(self, active: ActivePass) -> None:
+        with self.changed:
+            turn, now = active.turn, self._clock.now()
+            if active.thread is None and turn.parked is not None:
+                # Claimed and given back. Nothing else would bring this message round again.
+                return self._make_ready(turn, now)
+            following = self._advance(turn, now)
+            if following is not None and following.keys == turn.keys:
+                following.seen = active.seen
+
+    def _advance(self, turn: Turn, now: int) -> Turn | None:
+        following = self._lines.leave(turn)
+        if following is not None:
+            self._make_ready(following, now)
+        return following
+
+    def _arm(self, turn: Turn, at: int) -> None:
+        now = self._clock.now()
+        if at <= now:
+            return self._make_ready(turn, now)
+        heappush(self._timers, (at, turn.ticket, turn))
+        self._tick_by(at)
+
+    def _tick_by(self, at: int) -> None:
+        if at < self._tick_at:
+            self._tick_at = at
+            self.loop.wake()
+
+    def _make_ready(self, turn: Turn, now: int) -> None:
+        if turn.line and not self._lines.join(turn):
+            return
+        turn.ready_at = now
+        if self.idle and not self._ready:
+            self.changed.notify()
+        heappush(self._ready, (turn.policy.actor.priority, turn.due, turn.ticket, turn))
+
+    def _sweep(self, now: int) -> None:
+        self._swept_at = now
+        self._give_back(now - _STRAIN)
+        for turn in self._lines.evict(lambda turn: turn.parked is not None and now - turn.due > turn.parked.patience):
+            assert turn.parked is not None
+            self._courier.put_back(turn.parked)
+
+    def _give_back(self, claimed_before: int) -> None:
+        try:
+            while self._claimed[0].hold.started < claimed_before:
+                self._gate.release(self._claimed.popleft())
+        except IndexError:
+            pass
+
+    def _remove(self, unwanted: Callable[[Turn], bool]) -> list[Turn]:
+        removed = self._lines.evict(unwanted)
+        firsts = list(filter(unwanted, [entry[2] for entry in self._timers] + [entry[3] for entry in self._ready]))
+        self._timers[:] = [entry for entry in self._timers if not unwanted(entry[-1])]
+        self._ready[:] = [entry for entry in self._ready if not unwanted(entry[-1])]
+        heapify(self._timers)
+        heapify(self._ready)
+        for turn in firsts:
+            self._advance(turn, self._clock.now())
+        self._held.difference_update(map(_identity, removed + firsts))
+        return firsts + removed
+
+
+def _identity(turn: Turn) -> tuple[str, int, str]:
+    return turn.name, turn.due, turn.policy.actor.actor_name
+
+
+def _may_lead(turn: Turn) -> bool:
+    return not turn.line and turn.policy.make_up

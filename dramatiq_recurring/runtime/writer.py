@@ -1,0 +1,56 @@
+"""Writes in the background, in batches, and keeps trying through an outage."""
+
+from __future__ import annotations
+
+from collections import deque
+from itertools import islice
+
+from msgspec.structs import replace
+
+from ..records import Record, chain_key
+from ..rules import chains
+from ..store import BATCH, Apply, Edit
+from .context import Context
+from .loop import Loop
+from .turns import Wakeup
+
+
+class Writer:
+    def __init__(self, context: Context) -> None:
+        self._store = context.store
+        self._batch: list[Edit] = []
+        self._queue: deque[Edit] = deque()
+        self.loop = Loop("writer", self.step, context.outage)
+
+    @property
+    def idle(self) -> bool:
+        return not self._queue and not self._batch
+
+    def submit(self, edit: Edit) -> None:
+        self._queue.append(edit)
+        self.loop.wake()
+
+    def hand_back(self, wakeup: Wakeup, at: int = 0) -> None:
+        """Give up a successor, for any reviver to send again at once or at the time given."""
+
+        def rule(record: Record, now: int) -> Record:
+            run = chains.upcoming(record.chain) if record.chain else None
+            if record.chain is None or run is None or run.due != wakeup.due or chains.running(record):
+                return record
+            return replace(record, chain=replace(record.chain, attend_at=max(at, now), copies=0))
+
+        self.submit(Apply(chain_key(wakeup.chain), rule))
+
+    def step(self) -> float:
+        batch = self._batch
+        for _ in islice(range(len(self._queue)), BATCH - len(batch)):
+            batch.append(self._queue[0])
+            self._queue.popleft()
+        try:
+            self._store.update(batch)
+        finally:
+            for edit in batch:
+                if edit.done:
+                    edit.landed()
+            self._batch = [edit for edit in batch if not edit.done]
+        return 0 if self._queue else 60

@@ -1,0 +1,198 @@
+"""Spans and metrics, through the OpenTelemetry API alone. docs/telemetry.md lists them, and they are public."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from opentelemetry import metrics, trace
+from opentelemetry.context import Context
+from opentelemetry.metrics import CallbackOptions, Observation
+from opentelemetry.trace import Link, NonRecordingSpan, Span, SpanContext, SpanKind, StatusCode, TraceFlags
+
+from .records import Chain, Entry, Hold, Outcome
+from .rules import chains, health
+from .units import SECOND, to_datetime
+
+PREFIX = "dramatiq_recurring."
+_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400)
+_ROOT = Context()
+_FLUSH_TIMEOUT = 5.0
+
+_tracer = trace.get_tracer("dramatiq_recurring")
+_meter = metrics.get_meter("dramatiq_recurring")
+
+_duration = _meter.create_histogram(
+    PREFIX + "pass.duration", "s", "How long passes ran.", explicit_bucket_boundaries_advisory=_BUCKETS
+)
+_lateness = _meter.create_histogram(
+    PREFIX + "pass.lateness",
+    "s",
+    "How long after its due time each pass began.",
+    explicit_bucket_boundaries_advisory=_BUCKETS,
+)
+_passes = _meter.create_counter(PREFIX + "passes", "{pass}", "Passes that ended, by outcome.")
+_warn_deadlines = _meter.create_counter(PREFIX + "warn_deadlines", "{pass}", "Passes that ran past warn_after.")
+_revivals = _meter.create_counter(PREFIX + "revivals", "{successor}", "Successors sent again because one was overdue.")
+_lost_leases = _meter.create_counter(
+    PREFIX + "lost_leases", "{lease}", "Passes interrupted because their lease was lost."
+)
+_missed = _meter.create_counter(PREFIX + "missed_occurrences", "{occurrence}", "Occurrences that were passed over.")
+
+#: Each gives the time and the declared chains, as one worker in this process last saw them.
+watchers: list[Callable[[], tuple[int, Iterable[Chain]]]] = []
+
+
+def _labels(label: str, actor: str) -> dict[str, str]:
+    return {PREFIX + "chain": label, PREFIX + "actor": actor}
+
+
+def _label(chain: Chain) -> str:
+    return chain.name if chain.spec.sequence else chain.spec.steps[0].actor
+
+
+def _observe(measure: Callable[[Chain, str, int], float]) -> Callable[[CallbackOptions], Iterator[Observation]]:
+    """A gauge of the worst of each actor's chains."""
+
+    def callback(_: CallbackOptions) -> Iterator[Observation]:
+        worst: dict[tuple[str, str], float] = {}
+        for watcher in tuple(watchers):
+            now, watched = watcher()
+            for chain in watched:
+                for step in chain.spec.steps:
+                    series = _label(chain), step.actor
+                    worst[series] = max(worst.get(series, 0), measure(chain, step.actor, now))
+        return (Observation(value, _labels(*series)) for series, value in worst.items())
+
+    return callback
+
+
+def _age(chain: Chain, step: str, now: int) -> float:
+    return (now - (chain.marks.get(step, chains.NO_MARK).succeeded_at or chain.since)) / SECOND
+
+
+def _stale(chain: Chain, step: str, now: int) -> float:
+    stale = health.stale_at(chain)
+    return int(stale is not None and stale[0] < now and stale[1] == step)
+
+
+_meter.create_observable_gauge(PREFIX + "last_success.age", [_observe(_age)], "s", "Time since the last success began.")
+_meter.create_observable_gauge(PREFIX + "stale", [_observe(_stale)], "{chain}", "1 while a chain is stale.")
+
+
+def dump_context(span: Span) -> str:
+    context = span.get_span_context()
+    return f"{context.trace_id:032x}-{context.span_id:016x}-{context.trace_flags:02x}" if context.is_valid else ""
+
+
+def _load_context(text: str) -> SpanContext:
+    trace_id, span_id, flags = (int(part, 16) for part in text.split("-"))
+    return SpanContext(trace_id, span_id, is_remote=True, trace_flags=TraceFlags(flags))
+
+
+def _under(text: str) -> Context:
+    return trace.set_span_in_context(NonRecordingSpan(_load_context(text)), _ROOT) if text else _ROOT
+
+
+def _links(before: Entry | None) -> list[Link] | None:
+    return [Link(_load_context(before.trace))] if before is not None and before.trace else None
+
+
+def _describe(span: Span, chain: str, hold: Hold, token: int, **more: Any) -> None:
+    attributes: dict[str, Any] = {
+        "chain": chain,
+        "actor": hold.step,
+        "occurrence": to_datetime(hold.occurrence).isoformat(),
+        "attempt": hold.attempt,
+        "token": token,
+        "cause": hold.cause.value,
+        "worker": hold.worker,
+    }
+    span.set_attributes({PREFIX + name: value for name, value in (attributes | more).items()})
+
+
+def start_run(name: str) -> str:
+    """Open the trace that a sequence's steps share. Its root ends at once, since no one process sees the whole run."""
+    span = _tracer.start_span(f"run {name}", _ROOT, attributes={PREFIX + "chain": name})
+    span.end()
+    return dump_context(span)
+
+
+def start_pass(
+    chain: str, label: str, hold: Hold, token: int, lateness: int, missed: int, before: Entry | None, run: str
+) -> Span:
+    span = _tracer.start_span(f"pass {hold.step}", _under(run), SpanKind.CONSUMER, links=_links(before))
+    if span.is_recording():
+        _describe(span, chain, hold, token, lateness=lateness / SECOND, missed=missed)
+    _lateness.record(lateness / SECOND, _labels(label, hold.step))
+    return span
+
+
+def end_pass(span: Span, outcome: Outcome, error: BaseException | None) -> None:
+    if span.is_recording():
+        span.set_attribute(PREFIX + "outcome", outcome.value)
+        if error is not None:
+            span.record_exception(error)
+            span.set_attribute("error.type", type(error).__qualname__)
+        if outcome in (Outcome.FAILED, Outcome.LOST):
+            span.set_status(StatusCode.ERROR, type(error).__qualname__ if error else None)
+    span.end()
+
+
+def recorded(chain: Chain, entry: Entry) -> None:
+    """Counted by whoever writes the outcome, so that a pass which two workers report counts once."""
+    labels = _labels(_label(chain), entry.step)
+    labels[PREFIX + "outcome"] = entry.outcome.value
+    _passes.add(1, labels)
+    _duration.record((entry.ended - entry.started) / SECOND, labels)
+
+
+def lost(chain: Chain, hold: Hold, token: int, before: Entry | None) -> None:
+    """Stand in for the span of a pass whose process died. It joins that pass's trace, if that is known."""
+    parent = _under(hold.run_trace or hold.trace)
+    span = _tracer.start_span(
+        f"pass {hold.step}", parent, SpanKind.CONSUMER, links=_links(before), start_time=hold.started * 1000
+    )
+    _describe(span, chain.name, hold, token, outcome=Outcome.LOST.value)
+    span.set_status(StatusCode.ERROR, f"{hold.worker} stopped renewing its lease")
+    span.end(hold.expires * 1000)
+
+
+def warn_deadline(parent: Span, chain: str, label: str, hold: Hold, token: int) -> None:
+    span = _tracer.start_span(f"warn_deadline {hold.step}", trace.set_span_in_context(parent, _ROOT))
+    _describe(span, chain, hold, token, warn_after=(hold.warn_at - hold.started) / SECOND)
+    span.end()
+    _warn_deadlines.add(1, _labels(label, hold.step))
+
+
+def missed(chain: Chain, count: int) -> None:
+    _missed.add(count, _labels(_label(chain), chain.spec.steps[0].actor))
+
+
+def revived(chain: Chain, actor: str) -> None:
+    _revivals.add(1, _labels(_label(chain), actor))
+
+
+def lease_lost(label: str, actor: str) -> None:
+    _lost_leases.add(1, _labels(label, actor))
+
+
+def announced(chain: Chain) -> None:
+    """Start a declared chain's counters at zero. Prometheus sees no increase in a series that first appears at 1."""
+    for step in chain.spec.steps:
+        labels = _labels(_label(chain), step.actor)
+        for counter in (_warn_deadlines, _revivals, _lost_leases, _missed):
+            counter.add(0, labels)
+        for outcome in Outcome:
+            _passes.add(0, {**labels, PREFIX + "outcome": outcome.value})
+
+
+def flush() -> None:
+    """Export what is buffered. Dramatiq's worker processes exit without running `atexit`, where the SDK would."""
+    for provider in (trace.get_tracer_provider(), metrics.get_meter_provider()):
+        if force_flush := getattr(provider, "force_flush", None):
+            # On a thread, because exporters keep retrying a dead collector whatever timeout they are given.
+            thread = threading.Thread(target=force_flush, name="recurring-flush", daemon=True)
+            thread.start()
+            thread.join(_FLUSH_TIMEOUT)
