@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from dramatiq import Actor, Broker
@@ -15,6 +16,7 @@ from .declarations import Declaration
 from .errors import DeclarationError
 from .policies import Policies, Policy
 from .records import Spec, chain_key
+from .rules import leases
 
 
 class Catalog:
@@ -114,6 +116,18 @@ class Plan:
             self.fan_out_limits[name] = policy.fan_out_limit
             if policy.leases:
                 self.gated.setdefault(name, (policy, ()))
+
+    @cached_property
+    def longest_ttls(self) -> dict[str, int]:
+        """For each shared lease's key, the longest that anything declared here holds it."""
+        users: list[tuple[Policy, str | None]] = [
+            (policy, self.specs[chain].schedule) for (chain, _), policy in self._steps.items()
+        ]
+        longest: dict[str, int] = {}
+        for policy, schedule in users + [(policy, None) for policy, chains in self.gated.values() if not chains]:
+            for key in policy.lease_keys:
+                longest[key] = max(longest.get(key, 0), policy.lease_ttl or leases.default_ttl(schedule))
+        return longest
 
     def policy(self, chain: str, actor: str, stored_options: str | None) -> Policy | None:
         """None if this app can't run that pass. `stored_options` is None unless the chain was made at run time."""

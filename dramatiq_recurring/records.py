@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from enum import StrEnum
 from hashlib import blake2b
-from typing import Literal
+from typing import Annotated, Literal
 from urllib.parse import quote
 
 import msgspec
@@ -17,6 +17,8 @@ MANIFEST_PREFIX = "manifest:"
 FLEET_KEY = "fleet"
 
 CatchUp = Literal["once", "skip", "all"]
+#: Trace id, span id and flags in hex, joined by dashes, or empty.
+TraceContext = str
 
 
 class Outcome(StrEnum):
@@ -52,7 +54,7 @@ class Spec(Frozen, frozen=True):
     """What a chain's owner asked for."""
 
     schedule: str
-    steps: tuple[Step, ...]
+    steps: Annotated[tuple[Step, ...], msgspec.Meta(min_length=1)]
     #: JSON of `[args, kwargs]`, or empty.
     arguments: str = ""
     catch_up: CatchUp = "once"
@@ -82,7 +84,7 @@ class Run(Frozen, frozen=True):
     #: A triggered run of one step of a sequence.
     alone: bool = False
     next_in: int | None = None
-    trace: str = ""
+    trace: TraceContext = ""
 
 
 class Mark(Frozen, frozen=True):
@@ -110,8 +112,9 @@ class Entry(Frozen, frozen=True):
     cause: Cause = Cause.SCHEDULE
     missed: int = 0
     error: str = ""
-    #: Trace id, span id and flags in hex, joined by dashes, or empty.
-    trace: str = ""
+    trace: TraceContext = ""
+    #: Counts the chain's passes from 1.
+    number: int = 0
 
 
 class Chain(Frozen, frozen=True):
@@ -156,8 +159,8 @@ class Hold(Frozen, frozen=True):
     make_up: bool = True
     cancelled: bool = False
     progress: tuple[int, int | None] | None = None
-    trace: str = ""
-    run_trace: str = ""
+    trace: TraceContext = ""
+    run_trace: TraceContext = ""
 
 
 class Waiter(Frozen, frozen=True):

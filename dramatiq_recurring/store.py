@@ -16,7 +16,6 @@ from .clock import Clock
 from .errors import BackendError
 from .records import BLANK, FLEET_KEY, Entry, Fleet, Record, Unreadable
 from .rules import chains, leases, outcomes
-from .schedules import ScheduleError
 
 BATCH = 500
 #: Seconds that an edit may go on losing races.
@@ -103,7 +102,7 @@ class Store:
                 entries.append(msgspec.json.decode(data, type=Entry))
             except msgspec.DecodeError:
                 continue
-        return sorted(entries, key=lambda entry: (entry.started, entry.ended))
+        return sorted(entries, key=lambda entry: (entry.started, entry.number))
 
     def delete(self, key: str, snapshot: Snapshot) -> bool:
         """Delete a record whatever it holds, readable or not."""
@@ -160,18 +159,19 @@ class Store:
             if snapshot.flaw:
                 edit.flaw = key, snapshot.flaw
                 return [], []
+        writes, after = [], []
         try:
             decided = edit.decide([snapshot.record for snapshot in seen], now)
-        except ScheduleError as error:
-            edit.flaw = edit.keys[0], f"its schedule is corrupt ({error})"
+            for key, snapshot, record in zip(edit.keys, seen, decided, strict=True):
+                if record is not snapshot.record:
+                    write = _write(key, snapshot, record)
+                    writes.append(write)
+                    snapshot = Snapshot(version, record) if write.data else MISSING
+                after.append(snapshot)
+        except (ValueError, LookupError, ArithmeticError, TypeError) as error:
+            # Well-formed JSON can still hold nonsense, which must not stop the rest of the batch.
+            edit.flaw = edit.keys[0], f"it is corrupt ({error!r})"
             return [], []
-        writes, after = [], []
-        for key, snapshot, record in zip(edit.keys, seen, decided, strict=True):
-            if record is not snapshot.record:
-                write = _write(key, snapshot, record)
-                writes.append(write)
-                snapshot = Snapshot(version, record) if write.data else MISSING
-            after.append(snapshot)
         return writes, after
 
     def _open(self, row: Row) -> tuple[str, Snapshot]:

@@ -12,6 +12,7 @@ from __future__ import annotations
 import contextvars
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, Self
 
@@ -22,6 +23,7 @@ from dramatiq.common import q_name
 
 from .backends import Backend, MemoryBackend
 from .clock import Clock
+from .errors import BackendError
 from .middleware import get_recurring
 from .options import NO_TIME_LIMIT, Duration
 from .rules import chains, leases
@@ -90,6 +92,11 @@ class ManualClock:
                 instant for worker in self.workers for instant in worker.events() if instant > self.source.instant
             ]
             self.source.instant = min([end, *events])
+            # Real workers would have gone on announcing themselves, so none may take another for dead.
+            for worker in self.workers:
+                with suppress(BackendError):
+                    worker.engine.context.store.read(())
+                    worker.engine.announcer.announce(self.source.instant)
 
 
 class ManualWorker:
@@ -128,8 +135,7 @@ class ManualWorker:
             self.engine.drain()
             for _due, delivery in self._delayed:
                 delivery.put_back()
-            while not self.engine.writer.idle:
-                self.engine.writer.step()
+            self._flush()
         self._recurring.drop_engine(self)
         self._recurring.swap_store(self._own_store)
         self._emit("after_worker_shutdown")
@@ -138,11 +144,13 @@ class ManualWorker:
         """Do what is due, and give whether there was anything."""
         engine, dispatcher = self.engine, self.engine.dispatcher
         if self._busy:
-            engine.keeper.renew()
+            with suppress(BackendError):
+                engine.keeper.renew()
             engine.keeper.warn()
             engine.keeper.guard()
             return False
-        engine.reviver.step()
+        with suppress(BackendError):
+            engine.reviver.step()
         acted = self._flush() | self._fetch()
         if dispatcher is not None:
             dispatcher.tick()
@@ -184,12 +192,15 @@ class ManualWorker:
 
     def _flush(self) -> bool:
         writer, courier = self.engine.writer, self.engine.courier
-        pending = not writer.idle or courier.backlog > 0
-        while not writer.idle:
-            writer.step()
+        acted = False
+        with suppress(BackendError):
+            while not writer.idle:
+                writer.step()
+                acted = True
         if courier.backlog:
             courier.step()
-        return pending
+            acted = True
+        return acted
 
     def _fetch(self) -> bool:
         fetched = False

@@ -101,10 +101,12 @@ def attention(record: Record) -> tuple[int, str] | None:
     chain = record.chain
     if chain is None:
         return None
-    run = upcoming(chain)
     if record.hold is not None and running(record):
         # Under a step that still exists: no worker asks after one that a deploy has removed.
-        return record.hold.expires, run.step if run else chain.spec.steps[0].actor
+        steps = chain.spec.steps
+        step = record.hold.step if chain.spec.sequence and any(s.actor == record.hold.step for s in steps) else None
+        return record.hold.expires, step or steps[0].actor
+    run = upcoming(chain)
     return None if run is None or chain.attend_at is None else (chain.attend_at, run.step)
 
 

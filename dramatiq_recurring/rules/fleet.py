@@ -25,13 +25,14 @@ def needs_announcing(fleet: Fleet | None, digest: str, now: int) -> bool:
 
 
 def forgotten(fleet: Fleet | None, now: int) -> list[str]:
-    """Manifests to delete. They linger, so that a short outage doesn't change which is the latest."""
+    """Manifests to delete. They linger, so that restarting their workers doesn't make them the latest."""
     return [digest for digest, p in fleet.manifests.items() if p.until + MINUTE < now] if fleet else []
 
 
-def announce(fleet: Fleet, digest: str, now: int, forget: list[str]) -> Fleet:
+def announce(fleet: Fleet, digest: str, since: int, now: int, forget: list[str]) -> Fleet:
+    """`since` is when the worker first found its manifest live, so an outage doesn't change which is the latest."""
     manifests = {other: presence for other, presence in fleet.manifests.items() if other not in forget}
-    since = manifests[digest].since if digest in manifests else now
+    since = manifests[digest].since if digest in manifests else since
     return replace(fleet, manifests={**manifests, digest: Presence(since, now + PRESENCE)})
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 from enum import StrEnum
 
 from ..records import Chain, Record
-from ..units import SECOND
+from ..units import MINUTE, SECOND
 from . import chains
 
 #: Longer than a revival, a lease's handover or a worker's restart takes.
 OVERDUE_AFTER = 30 * SECOND
+#: Added to a derived deadline, so that a deploy, or a crash and the longest default lease, raises no alarm.
+RECOVERY = 2 * MINUTE
 
 
 class Problem(StrEnum):
@@ -24,7 +26,7 @@ def stale_at(chain: Chain) -> tuple[int, str] | None:
     """When the chain turns stale unless a pass succeeds first, and the step that does. None if it never will."""
     if chain.paused is not None:
         return None
-    run, allowance, deadlines = chain.run, 0, []
+    run, allowance, deadlines = chain.run, RECOVERY, []
     for step in chain.spec.steps:
         allowance += step.allowance
         mark = chain.marks.get(step.actor, chains.NO_MARK)

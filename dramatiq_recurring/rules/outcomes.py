@@ -53,6 +53,7 @@ def settle(chain: Chain, hold: Hold, ending: Ending) -> Chain:
         run.missed if run else 0,
         ending.error,
         hold.trace,
+        chain.passes + 1,
     )
     recent = (chain.recent + LETTERS[outcome])[-RECENT:]
     if run is None:
@@ -82,7 +83,9 @@ def settle(chain: Chain, hold: Hold, ending: Ending) -> Chain:
         passes=chain.passes + 1,
         copies=0,
     )
-    return chains.realign(chain, ending.ended) if chain.spec.sequence else chain
+    return (
+        chains.realign(chain, ending.ended) if chain.spec.sequence or hold.step != chain.spec.steps[0].actor else chain
+    )
 
 
 def expire(record: Record, now: int) -> Record:

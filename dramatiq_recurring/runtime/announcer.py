@@ -11,7 +11,7 @@ from .. import records, telemetry
 from ..catalog import Plan
 from ..records import BLANK, FLEET_KEY, MANIFEST_PREFIX, Chain, Fleet, Manifest, Record, chain_key
 from ..rules import chains, fleet, leases
-from ..store import Apply, Edit, lane
+from ..store import Apply, Edit, Store, lane
 from ..units import SECOND
 from .context import Context
 from .loop import logger
@@ -30,6 +30,7 @@ class Announcer:
         self._plan: Plan | None = None
         self._manifest = Manifest({}, ())
         self._digest = ""
+        self._since = 0
         self._manifests: dict[str, Manifest] = {}
         self._live: list[str] = []
         self._checked_at: int | None = None
@@ -43,8 +44,7 @@ class Announcer:
             store.read(())
             self._adopt(plan)
         now = context.clock.now()
-        if fleet.needs_announcing(store.fleet.record.fleet, self._digest, now):
-            self._announce(now)
+        self.announce(now)
         live = fleet.live(store.fleet.record.fleet, now)
         if live != self._live:
             self._read_manifests(live, now)
@@ -65,12 +65,17 @@ class Announcer:
         self._digest = records.digest(self._manifest)
         for name in plan.specs:
             self._store.watched.setdefault(chain_key(name), BLANK)
-        self._plan, self._checked_at = plan, None
+        self._plan, self._checked_at, self._since = plan, None, 0
 
-    def _announce(self, now: int) -> None:
+    def announce(self, now: int) -> None:
         known = self._store.fleet.record.fleet
+        if known is not None and self._digest in known.manifests:
+            self._since = known.manifests[self._digest].since
+        if not fleet.needs_announcing(known, self._digest, now):
+            return
         joining = known is None or self._digest not in known.manifests
-        edit = _Announce(self._context, self._digest, self._manifest if joining else None, fleet.forgotten(known, now))
+        manifest, self._since = self._manifest if joining else None, self._since or now
+        edit = _Announce(self._store, self._digest, self._since, manifest, fleet.forgotten(known, now))
         self._store.update([edit])
         assert edit.seen is not None
         self._store.fleet = edit.seen[0]
@@ -96,9 +101,10 @@ class Announcer:
             for chain in {chain.spec.steps: chain for chain in self.watched()[1]}.values():
                 telemetry.announced(chain)
         if emptied_at > self._restored_from:
-            self._restored_from = emptied_at
-            if self._context.clock.now() - emptied_at < _RECHECK:
+            # Once for each loss, and not for one that is long past.
+            if self._restored_from + _RECHECK < emptied_at > self._context.clock.now() - _RECHECK:
                 logger.warning("The backend lost its data. Declared chains are restored, and resume after one lease.")
+            self._restored_from = emptied_at
 
     def _declare(self, plan: Plan, name: str, record: Record, now: int) -> Record:
         if self._store.emptied_at > self._restored_from:
@@ -114,10 +120,10 @@ class Announcer:
 class _Announce(Edit):
     """Renews this worker's manifest, stores it if it is given, and deletes those that no worker has any more."""
 
-    def __init__(self, context: Context, digest: str, manifest: Manifest | None, forget: list[str]) -> None:
+    def __init__(self, store: Store, digest: str, since: int, manifest: Manifest | None, forget: list[str]) -> None:
         self._digests = [other for other in forget if other != digest] + ([digest] if manifest else [])
         super().__init__([FLEET_KEY, *(MANIFEST_PREFIX + each for each in self._digests)])
-        self._store, self._digest, self._manifest = context.store, digest, manifest
+        self._store, self._digest, self._since, self._manifest = store, digest, since, manifest
 
     def decide(self, records: list[Record], now: int) -> Sequence[Record]:
         current = records[0].fleet or Fleet(now, restored=self._store.emptied_at > 0)
@@ -126,7 +132,7 @@ class _Announce(Edit):
         forget = [
             digest for digest in fleet.forgotten(current, now) if digest in self._digests and digest != self._digest
         ]
-        decided = [replace(BLANK, fleet=fleet.announce(current, self._digest, now, forget))]
+        decided = [replace(BLANK, fleet=fleet.announce(current, self._digest, self._since, now, forget))]
         for digest, record in zip(self._digests, records[1:], strict=True):
             if digest == self._digest:
                 record = replace(BLANK, manifest=self._manifest)

@@ -48,10 +48,12 @@ class Claim(Edit):
         self.verdict, self.run, self.successor, self._before = Verdict.WAIT, None, None, records
         chain = records[0].chain
         ttl = turn.policy.lease_ttl or leases.default_ttl(chain.spec.schedule if chain else None)
-        if emptied_at and now < emptied_at + ttl:
-            # The backend has lost its data. Holders get one lease to say so again.
-            self.not_before = emptied_at + ttl
-            return records
+        if emptied_at:
+            # The backend has lost its data. Whoever may hold one of these leases gets its whole length to say so again.
+            longest = self.context.plan.longest_ttls
+            self.not_before = emptied_at + max([ttl, *(longest.get(key, 0) for key in turn.policy.lease_keys)])
+            if now < self.not_before:
+                return records
         records = [self._freed(record, now) if record.hold else record for record in records]
         if turn.wakeup is None:
             return self._take(records, now, ttl)

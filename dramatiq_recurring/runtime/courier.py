@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
-from ..scope import close_thread_connections
+from ..scope import close_thread_connections, current_scope
 from ..store import BATCH
 from ..units import MILLISECOND, SECOND
 from . import turns
@@ -100,6 +100,9 @@ class Courier:
                     # The hand-off watches the delay queue, where even overdue work waits behind no backlog.
                     delay = wait // MILLISECOND + 1 if wait or self.local is not None else None
                     context.broker.enqueue(turns.to_message(turn, wait), delay=delay)
+                    if isinstance(inline := current_scope.get(), ActivePass) and inline.leave is not None:
+                        # A test broker has run it inside `enqueue`, and will never acknowledge it.
+                        inline.leave(inline)
         except Exception:
             for turn in successors:
                 if self.local is not None and context.consumes(turn.policy.actor.queue_name):

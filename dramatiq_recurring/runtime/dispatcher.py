@@ -14,6 +14,7 @@ from heapq import heapify, heappop, heappush
 
 from dramatiq.broker import MessageProxy
 
+from ..records import Outcome
 from ..units import MILLISECOND, SECOND
 from . import turns
 from .claims import Claim, Verdict
@@ -183,13 +184,16 @@ class Dispatcher:
 
     def _run(self, active: ActivePass) -> None:
         turn = active.turn
-        message = turn.parked.message if turn.parked else MessageProxy(turns.to_message(turn))
+        parked, turn.parked = turn.parked, None
         try:
+            message = parked.message if parked else MessageProxy(turns.to_message(turn))
             self._gate.enter(active, message)
-            self._process(message, turn.parked)
+            self._process(message, parked)
+        except Exception as error:
+            active.outcome, active.error = active.outcome or Outcome.FAILED, error
+            raise
         finally:
             self._gate.leave(active)
-            turn.parked = turn.message = None
 
     def _claim(self) -> bool:
         with self.changed:
@@ -261,7 +265,7 @@ class Dispatcher:
     def _settled(self, active: ActivePass) -> None:
         with self.changed:
             turn, now = active.turn, self._clock.now()
-            if active.thread is None and turn.parked is not None:
+            if turn.parked is not None:
                 # Claimed and given back. Nothing else would bring this message round again.
                 return self._make_ready(turn, now)
             following = self._advance(turn, now)

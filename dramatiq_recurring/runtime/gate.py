@@ -96,7 +96,8 @@ class Gate:
 
     def leave(self, active: ActivePass) -> None:
         """End this thread's pass. Its leases are freed when the outcome has been written."""
-        if active.ended:
+        # `release` does this last, so a stray interrupt on the way there leaves the rest to a second call.
+        if active not in self._keeper.passes:
             return
         active.close()
         outcome, error = active.outcome or Outcome.SKIPPED, active.error

@@ -41,9 +41,9 @@ class Target:
             get_hub().loop.run_callback(self._throw, exception)
             return
         with self._lock:
-            if self._armed is not None:
-                raise_thread_exception(self._armed, exception)
-                self._armed = None
+            thread, self._armed = self._armed, None
+            if thread is not None:
+                raise_thread_exception(thread, exception)
 
     def _throw(self, exception: type[BaseException]) -> None:
         greenlet, self._armed = self._armed, None

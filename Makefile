@@ -1,0 +1,36 @@
+PYTHON ?= python3
+TEST_WORKERS ?= 4
+
+.PHONY: demo test lint bench
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/demo.py
+
+test: .venv/ready
+	.venv/bin/pytest -n $(TEST_WORKERS) --dist worksteal
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+bench: .venv-bench/ready
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+.venv-demo/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet --editable ".[otel]"
+	touch $@
+
+# Dependency groups need pip 25.1.
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet "pip>=25.1"
+	.venv/bin/pip install --quiet --editable ".[redis,postgres,otel]" --group test --group lint
+	touch $@
+
+.venv-bench/ready: pyproject.toml benchmarks/requirements.txt benchmarks/package.json
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet --editable ".[redis,postgres,otel]" --requirement benchmarks/requirements.txt
+	if command -v npm >/dev/null; then npm install --silent --prefix benchmarks; fi
+	touch $@
