@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -16,8 +17,10 @@ from .rules import chains, health
 from .units import SECOND, to_datetime
 
 PREFIX = "dramatiq_recurring."
+_CHAIN, _ACTOR, _OUTCOME = PREFIX + "chain", PREFIX + "actor", PREFIX + "outcome"
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400)
 _ROOT = Context()
+#: Seconds that shutdown waits for the collector.
 _FLUSH_TIMEOUT = 5.0
 
 _tracer = trace.get_tracer("dramatiq_recurring")
@@ -33,8 +36,8 @@ _lateness = _meter.create_histogram(
     explicit_bucket_boundaries_advisory=_BUCKETS,
 )
 _passes = _meter.create_counter(PREFIX + "passes", "{pass}", "Passes that ended, by outcome.")
-_warn_deadlines = _meter.create_counter(PREFIX + "warn_deadlines", "{pass}", "Passes that ran past warn_after.")
-_revivals = _meter.create_counter(PREFIX + "revivals", "{successor}", "Successors sent again because one was overdue.")
+_warn_deadlines = _meter.create_counter(PREFIX + "warn_deadlines", "{deadline}", "Warn deadlines that were crossed.")
+_revivals = _meter.create_counter(PREFIX + "revivals", "{revival}", "Successors sent again because one was overdue.")
 _lost_leases = _meter.create_counter(
     PREFIX + "lost_leases", "{lease}", "Passes interrupted because their lease was lost."
 )
@@ -45,10 +48,11 @@ watchers: list[Callable[[], tuple[int, Iterable[Chain]]]] = []
 
 
 def _labels(label: str, actor: str) -> dict[str, str]:
-    return {PREFIX + "chain": label, PREFIX + "actor": actor}
+    return {_CHAIN: label, _ACTOR: actor}
 
 
 def _label(chain: Chain) -> str:
+    """The chain's name without its key: a series for each tenant would swamp a metrics backend."""
     return chain.name if chain.spec.sequence else chain.spec.steps[0].actor
 
 
@@ -77,6 +81,12 @@ def _stale(chain: Chain, step: str, now: int) -> float:
     return int(stale is not None and stale[0] < now and stale[1] == step)
 
 
+def _workers(_: CallbackOptions) -> list[Observation]:
+    """Reported even by a worker that declares no chain, so that its absence means that no worker is alive."""
+    return [Observation(len(watchers))] if watchers else []
+
+
+_meter.create_observable_up_down_counter(PREFIX + "worker.count", [_workers], "{worker}", "Workers that are running.")
 _meter.create_observable_gauge(PREFIX + "last_success.age", [_observe(_age)], "s", "Time since the last success began.")
 _meter.create_observable_gauge(PREFIX + "stale", [_observe(_stale)], "{chain}", "1 while a chain is stale.")
 
@@ -114,7 +124,7 @@ def _describe(span: Span, chain: str, hold: Hold, token: int, **more: Any) -> No
 
 def start_run(name: str) -> str:
     """Open the trace that a sequence's steps share. Its root ends at once, since no one process sees the whole run."""
-    span = _tracer.start_span(f"run {name}", _ROOT, attributes={PREFIX + "chain": name})
+    span = _tracer.start_span(f"run {name}", _ROOT, attributes={_CHAIN: name})
     span.end()
     return dump_context(span)
 
@@ -131,7 +141,7 @@ def start_pass(
 
 def end_pass(span: Span, outcome: Outcome, error: BaseException | None) -> None:
     if span.is_recording():
-        span.set_attribute(PREFIX + "outcome", outcome.value)
+        span.set_attribute(_OUTCOME, outcome.value)
         if error is not None:
             span.record_exception(error)
             span.set_attribute("error.type", type(error).__qualname__)
@@ -143,7 +153,7 @@ def end_pass(span: Span, outcome: Outcome, error: BaseException | None) -> None:
 def recorded(chain: Chain, entry: Entry) -> None:
     """Counted by whoever writes the outcome, so that a pass which two workers report counts once."""
     labels = _labels(_label(chain), entry.step)
-    labels[PREFIX + "outcome"] = entry.outcome.value
+    labels[_OUTCOME] = entry.outcome.value
     _passes.add(1, labels)
     _duration.record((entry.ended - entry.started) / SECOND, labels)
 
@@ -185,14 +195,20 @@ def announced(chain: Chain) -> None:
         for counter in (_warn_deadlines, _revivals, _lost_leases, _missed):
             counter.add(0, labels)
         for outcome in Outcome:
-            _passes.add(0, {**labels, PREFIX + "outcome": outcome.value})
+            _passes.add(0, {**labels, _OUTCOME: outcome.value})
 
 
 def flush() -> None:
     """Export what is buffered. Dramatiq's worker processes exit without running `atexit`, where the SDK would."""
-    for provider in (trace.get_tracer_provider(), metrics.get_meter_provider()):
-        if force_flush := getattr(provider, "force_flush", None):
-            # On a thread, because exporters keep retrying a dead collector whatever timeout they are given.
-            thread = threading.Thread(target=force_flush, name="recurring-flush", daemon=True)
-            thread.start()
-            thread.join(_FLUSH_TIMEOUT)
+    providers = trace.get_tracer_provider(), metrics.get_meter_provider()
+    # On threads, because exporters keep retrying a dead collector whatever timeout they are given.
+    threads = [
+        threading.Thread(target=force_flush, name="recurring-flush", daemon=True)
+        for provider in providers
+        if (force_flush := getattr(provider, "force_flush", None))
+    ]
+    deadline = time.monotonic() + _FLUSH_TIMEOUT
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
