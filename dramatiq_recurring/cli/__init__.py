@@ -1,0 +1,32 @@
+"""The `dramatiq-recurring` command: a thin layer over `Control`."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Sequence
+
+from . import arguments, commands, target
+from .failures import CANNOT_TELL, one_line
+from .output import Output
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and give its exit status."""
+    collecting = gc.isenabled()
+    # The process is brief, and collections would take a good share of its time.
+    gc.disable()
+    try:
+        options = arguments.parse(argv)
+        with target.from_options(options) as chosen:
+            return commands.run(options, chosen, Output(sys.stdout))
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        Output(sys.stderr).lines([f"dramatiq-recurring: {one_line(error)}"])
+        return CANNOT_TELL
+    finally:
+        if collecting:
+            gc.enable()

@@ -1,0 +1,24 @@
+"""How a command says that it couldn't do its job."""
+
+from __future__ import annotations
+
+import re
+
+from ..errors import BackendError, ChainNotFound
+
+#: The exit status of every error, so that 1 only ever means that `check` found a problem.
+CANNOT_TELL = 2
+
+_PASSWORD = re.compile(r"(?<=://)([^\s:/@]*:)\S*(?=@)|(password=)[^\s&]+", re.IGNORECASE)
+
+
+class Failure(Exception):
+    """Its message is all that the user needs."""
+
+
+def one_line(error: BaseException) -> str:
+    """An app's errors and argparse's can quote a URL, so passwords are masked whatever the source."""
+    text = " ".join(filter(None, map(str.strip, str(error).splitlines())))
+    if not text or not isinstance(error, Failure | BackendError | ChainNotFound | ValueError | ImportError):
+        text = f"{type(error).__name__}: {text}".removesuffix(": ")
+    return _PASSWORD.sub(r"\1\2***", text)

@@ -1,0 +1,91 @@
+"""Finds the chains that a command is about: through an app, or straight from a backend's URL."""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from functools import cached_property, partial
+from importlib import import_module
+
+from dramatiq import Broker
+
+from ..backends import backend_for_url
+from ..clock import Clock
+from ..control import Control
+from ..middleware import Recurring, get_recurring
+from ..store import Store
+from .failures import Failure, one_line
+
+
+class Target:
+    """Imports and connects only when asked, since some commands need neither."""
+
+    def __init__(self, load: Callable[[], Broker] | None = None, url: str = "", namespace: str = "") -> None:
+        self._load, self._url, self._namespace = load, url, namespace
+        self._store: Store | None = None
+
+    @cached_property
+    def app(self) -> Recurring | None:
+        if self._load is None:
+            return None
+        try:
+            # What the app prints would spoil our output for whatever reads it.
+            with redirect_stdout(sys.stderr):
+                broker = self._load()
+        except (Exception, SystemExit) as error:
+            raise Failure(f"The app can't be imported: {one_line(error)}") from error
+        return get_recurring(broker)
+
+    @cached_property
+    def control(self) -> Control:
+        if self.app is not None:
+            return self.app
+        if not self._url:
+            raise Failure("Say where the chains are, with --app MODULE, --backend URL or DRAMATIQ_RECURRING_BACKEND.")
+        self._store = Store(backend_for_url(self._url, self._namespace), Clock())
+        return Control(self._store)
+
+    def declared(self) -> set[str]:
+        """Names of the chains in the app's code and jobs file."""
+        return set(self.app.catalog.plan(self.app.broker).specs) if self.app else set()
+
+    def no_chains(self) -> str:
+        namespace = self.control.store.backend.namespace
+        return f"The backend has no chains in the namespace {namespace!r}. Has a worker started with these settings?"
+
+    def close(self) -> None:
+        if self._store is not None:
+            self._store.backend.close()
+
+
+@contextmanager
+def from_options(options: Namespace) -> Iterator[Target]:
+    if options.app is not None:
+        if options.backend is not None or options.namespace is not None:
+            raise Failure("An app has its own backend and namespace. Give --app, or --backend and --namespace.")
+        target = Target(partial(_import_app, options.app, options.modules))
+    elif options.modules:
+        raise Failure("--import adds a module to an app. Give --app too.")
+    else:
+        target = Target(None, _setting(options.backend, "BACKEND"), _setting(options.namespace, "NAMESPACE"))
+    try:
+        yield target
+    finally:
+        target.close()
+
+
+def _setting(given: str | None, name: str) -> str:
+    return os.environ.get(f"DRAMATIQ_RECURRING_{name}", "").strip() if given is None else given
+
+
+def _import_app(app: str, modules: Sequence[str]) -> Broker:
+    from dramatiq.cli import import_broker
+
+    sys.path.insert(0, os.getcwd())
+    broker: Broker = import_broker(app)[1]
+    for module in modules:
+        import_module(module)
+    return broker

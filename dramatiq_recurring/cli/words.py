@@ -1,0 +1,56 @@
+"""Durations and problems, in words."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+
+from ..records import Outcome
+from ..rules.health import Problem
+from ..status import ChainStatus, State
+
+OUTCOME_STYLES = {Outcome.SUCCEEDED: "green", Outcome.FAILED: "red", Outcome.LOST: "red", Outcome.SKIPPED: "dim"}
+
+
+def roughly(duration: timedelta) -> str:
+    """One unit, the largest of which there are two."""
+    seconds = max(duration.total_seconds(), 0)
+    for size, unit in ((86400, "d"), (3600, "h"), (60, "m")):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f}{unit}"
+    return f"{seconds:.0f}s"
+
+
+def finely(duration: timedelta) -> str:
+    seconds = max(duration.total_seconds(), 0)
+    if seconds < 1:
+        return f"{seconds * 1000:.0f}ms"
+    return f"{seconds:.1f}s" if seconds < 120 else roughly(duration)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def problems(chain: ChainStatus) -> list[str]:
+    """Each of a chain's problems, with what is known of its cause."""
+    return [f"{problem}: {_why(chain, problem)}" for problem in chain.problems]
+
+
+def _why(chain: ChainStatus, problem: Problem) -> str:
+    if problem is Problem.ORPHANED:
+        return f"no live worker {'has its actor' if chain.run_time else 'declares it'}"
+    if problem is Problem.STALE:
+        step = f" of {chain.stale_step}" if chain.sequence else ""
+        success = chain.last_success_at
+        return f"no success{step} {f'for {roughly(chain.at - success)}' if success else 'yet'}"
+    if problem is Problem.OVERDUE:
+        due = f"due {roughly(chain.at - chain.next_at)} ago" if chain.next_at else "its last pass never ended"
+        if chain.state is State.WAITING:
+            return f"{due}, but {chain.reason}"
+        if Problem.ORPHANED in chain.problems:
+            return due
+        return f"{due}; workers are busy, or none consumes its queue"
+    if problem is Problem.PAST_WARN_DEADLINE and (running := chain.running):
+        allowed = roughly(running.warn_at - running.started_at)
+        return f"{roughly(chain.at - running.started_at)} of {allowed}, on {running.worker}"
+    return chain.reason or ""
