@@ -1,0 +1,71 @@
+"""Samples worker memory, backend size and recorded successes while a run goes on."""
+
+import threading
+import time
+from contextlib import suppress
+
+import psycopg
+import redis
+
+from dramatiq_recurring.backends import backend_for_url
+from dramatiq_recurring.clock import Clock
+from dramatiq_recurring.errors import BackendError
+from dramatiq_recurring.records import Outcome, chain_key
+from dramatiq_recurring.store import Store
+
+from .evidence import Success
+from .rig import Rig
+from .workload import CHAINS
+
+#: Seconds. History keeps 20 passes a step, which is over a minute of the fastest chain.
+_PERIOD = 15
+_TABLES = """
+    SELECT coalesce(sum(pg_total_relation_size(oid)), 0) FROM pg_class
+    WHERE relkind = 'r' AND relname LIKE 'dramatiq_recurring%'
+"""
+
+
+class Watcher(threading.Thread):
+    def __init__(self, rig: Rig) -> None:
+        super().__init__(daemon=True)
+        self._rig = rig
+        self._store = Store(backend_for_url(rig.backend.url), Clock())
+        self._finished = threading.Event()
+        self.successes: set[Success] = set()
+        #: The time, the process's age and its resident bytes.
+        self.memory: list[tuple[float, float, int]] = []
+        #: The time and the bytes.
+        self.sizes: list[tuple[float, int]] = []
+
+    def run(self) -> None:
+        while not self._finished.wait(_PERIOD):
+            for worker in self._rig.workers:
+                if worker.ready and (resident := worker.memory()):
+                    self.memory.append((time.time(), time.time() - worker.born, resident))
+            with suppress(BackendError, redis.RedisError, psycopg.Error):  # The server may be down.
+                self.sizes.append((time.time(), self._size()))
+                self.read_history()
+
+    def finish(self) -> None:
+        self._finished.set()
+        self.join()
+        self.read_history()
+        self._store.backend.close()
+
+    def read_history(self) -> None:
+        for name in CHAINS:
+            self.successes.update(
+                [
+                    (name, entry.step, entry.occurrence, entry.attempt)
+                    for entry in self._store.history(chain_key(name))
+                    if entry.outcome is Outcome.SUCCEEDED
+                ]
+            )
+
+    def _size(self) -> int:
+        url = self._rig.backend.url
+        if self._rig.kind == "postgres":
+            with psycopg.connect(url, connect_timeout=5) as connection:
+                return int(connection.execute(_TABLES).fetchone()[0])
+        with redis.Redis.from_url(url, socket_timeout=5) as client:
+            return sum(client.memory_usage(key, samples=0) or 0 for key in client.scan_iter(count=1000))

@@ -1,0 +1,56 @@
+"""The 200 chains, as plain data that both the app and the checker read."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Step(NamedTuple):
+    actor: str
+    #: The least and the most seconds that its body takes.
+    takes: tuple[float, float]
+    shared: str | None = None
+    failure_rate: float = 0
+
+
+class Chain(NamedTuple):
+    name: str
+    schedule: str
+    period: float
+    steps: tuple[Step, ...]
+
+    @property
+    def lease_ttl(self) -> float:
+        """The documented default."""
+        return min(max(self.period, 10), 120)
+
+    def leases(self, actor: str) -> list[str]:
+        return [self.name, *(step.shared for step in self.steps if step.actor == actor and step.shared)]
+
+
+Workload = Mapping[str, Chain]
+
+
+def _plain(name: str, kind: str, period: int, takes: tuple[float, float], **options) -> Chain:
+    schedule = f"*/{period} * * * * *" if kind == "cron" else f"{kind} {period}s"
+    return Chain(name, schedule, period, (Step(name, takes, **options),))
+
+
+def _sequence(number: int) -> Chain:
+    name = f"sequence{number}"
+    shared = [None, f"shared{number % 8}" if number % 2 else None, None]
+    return Chain(name, "every 20s", 20, tuple(Step(f"{name}_{n}", (0.05, 0.6), shared[n]) for n in range(3)))
+
+
+CHAINS: Workload = {
+    chain.name: chain
+    for chain in [
+        *(_plain(f"rate{n}", "every", (5, 10, 15, 20)[n % 4], (0.01, 0.5)) for n in range(70)),
+        *(_plain(f"delay{n}", "after", (5, 10, 20)[n % 3], (0.01, 0.5)) for n in range(36)),
+        *(_plain(f"cron{n}", "cron", (10, 15, 20)[n % 3], (0.01, 0.2)) for n in range(18)),
+        *(_plain(f"sharing{n}", "every", 15, (0.05, 0.6), shared=f"shared{n % 8}") for n in range(40)),
+        *(_plain(f"flaky{n}", "every", 10, (0.01, 0.2), failure_rate=0.2) for n in range(10)),
+        # Nearly always running, and often for longer than their lease, so that every fault finds a pass to hit.
+        *(_plain(f"long{n}", "after", 3, (4, 14)) for n in range(6)),
+        *map(_sequence, range(20)),
+    ]
+}
