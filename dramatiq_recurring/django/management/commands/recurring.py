@@ -1,0 +1,53 @@
+"""`manage.py recurring`: the `dramatiq-recurring` command, with the project as its app."""
+
+from __future__ import annotations
+
+import io
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from importlib import import_module
+from typing import Any
+
+import dramatiq
+from django.core.management import load_command_class
+from django.core.management.base import BaseCommand, CommandError, OutputWrapper
+
+from ....cli import arguments, commands
+from ....cli.failures import CANNOT_TELL, one_line
+from ....cli.output import Output, inert
+from ....cli.target import Target
+
+
+class Command(BaseCommand):  # type: ignore[misc]
+    help = "See and control recurring Dramatiq actors."
+    # A failed system check exits with 1, which from `check` means an unhealthy chain.
+    requires_system_checks = ()
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        arguments.add_commands(parser, _repeat_django_options)
+
+    def handle(self, **options: Any) -> None:
+        output = Output(self.stdout, colour=not options["no_color"])
+        try:
+            status = commands.run(Namespace(**options), Target(_load_project), output)
+        except Exception as error:
+            raise CommandError(inert(one_line(error)), returncode=CANNOT_TELL) from error
+        if status:
+            raise CommandError("Some chains have problems.", returncode=status)
+
+
+def _repeat_django_options(parser: ArgumentParser) -> None:
+    for option in ("--settings", "--pythonpath"):
+        parser.add_argument(option, default=SUPPRESS, help=SUPPRESS)
+    for option in ("--no-color", "--traceback"):
+        parser.add_argument(option, action="store_true", default=SUPPRESS, help=SUPPRESS)
+
+
+def _load_project() -> dramatiq.Broker:
+    """Import the very modules that `rundramatiq` would."""
+    worker = load_command_class("django_dramatiq", "rundramatiq")
+    worker.stdout = OutputWrapper(io.StringIO())
+    for module in worker.discover_tasks_modules():
+        # That one would set Django up a second time.
+        if module != "django_dramatiq.setup":
+            import_module(module)
+    return dramatiq.get_broker()
