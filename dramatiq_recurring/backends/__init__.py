@@ -18,7 +18,7 @@ __all__ = ["Backend", "MemoryBackend", "backend_for_broker", "backend_for_url"]
 def backend_for_url(url: str, namespace: str | None = None) -> Backend:
     scheme, separator, rest = url.strip().partition("://")
     # SQLAlchemy's URLs name a driver after a plus sign.
-    scheme = scheme.lower().partition("+")[0]
+    scheme = re.sub(r"^(postgres|postgresql)\+\w+$", r"\1", scheme.lower())
     url, namespace = scheme + separator + rest, namespace or DEFAULT_NAMESPACE
     if separator and scheme in ("redis", "rediss", "unix"):
         from .redis import RedisBackend
@@ -30,7 +30,7 @@ def backend_for_url(url: str, namespace: str | None = None) -> Backend:
         return PostgresBackend(url, namespace=namespace)
     if url == "memory://":
         return MemoryBackend()
-    found = f"starts with {scheme}://" if separator and re.fullmatch(r"\w+", scheme) else "has no scheme"
+    found = f"starts with {scheme}://" if separator and re.fullmatch(r"[\w+]+", scheme) else "has no scheme"
     raise DeclarationError(f"The backend URL {found}. Write redis://..., rediss://... or postgresql://....")
 
 

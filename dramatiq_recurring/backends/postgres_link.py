@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import logging
 import os
+import re
 import selectors
 import threading
 import time
@@ -21,6 +22,7 @@ except ImportError as error:
     raise missing_extra("postgres") from error
 
 _POOL_NAME = "dramatiq-recurring"
+_READ_ONLY = "25006"
 _URL_FORM = (
     "Write postgresql://[USER:PASSWORD@]HOST[:PORT]/DATABASE, and percent-encode any punctuation in the password."
 )
@@ -39,14 +41,12 @@ class Refusal(BackendError):
 
 class Link:
     def __init__(self, source: str | ConnectionPool[Any]) -> None:
-        if isinstance(source, str):
-            try:
-                settings = psycopg.conninfo.conninfo_to_dict(source)
-            except psycopg.Error:
-                settings = None
-            # Either way part of a password may have been taken for something else, which an error would quote.
-            if settings is None or source.count("@") > 1 or "@" in str(settings.get("dbname")):
-                raise DeclarationError(f"The Postgres URL is malformed. {_URL_FORM}")
+        if not isinstance(source, str | ConnectionPool):
+            raise DeclarationError(
+                f"PostgresBackend takes a URL or a psycopg_pool.ConnectionPool, not a {type(source).__name__}."
+            )
+        if isinstance(source, str) and not _well_formed(source):
+            raise DeclarationError(f"The Postgres URL is malformed. {_URL_FORM}")
         self._source = source
         self._lock = threading.Lock()
         # By process id: a forked child must neither use nor close its parent's sockets.
@@ -63,6 +63,11 @@ class Link:
                 try:
                     if _still_open(connection.pgconn):
                         return _rows(_execute(connection.pgconn, sql, params, deadline))
+                except Refusal as refusal:
+                    if refusal.code == _READ_ONLY:
+                        # After a failover the same address may lead to the new primary, but only for new connections.
+                        connection.close()
+                    raise
                 finally:
                     if connection.pgconn.transaction_status != pq.TransactionStatus.IDLE:
                         connection.close()
@@ -122,6 +127,16 @@ class Link:
             reconnect_timeout=1,
             open=True,
         )
+
+
+def _well_formed(url: str) -> bool:
+    """False too if part of a password may have been taken for something else, which an error would then quote."""
+    try:
+        settings = psycopg.conninfo.conninfo_to_dict(url)
+    except psycopg.Error:
+        return False
+    ports = re.fullmatch(r"[\d,]*", str(settings.get("port", "")))
+    return ports is not None and url.count("@") <= 1 and "@" not in str(settings.get("dbname"))
 
 
 def _still_open(connection: pq.abc.PGconn) -> bool:

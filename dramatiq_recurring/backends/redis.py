@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.resources import files
 from typing import Any
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -34,13 +36,11 @@ class RedisBackend(Backend):
 
     def __init__(self, client: str | redis.Redis | redis.ConnectionPool, *, namespace: str = DEFAULT_NAMESPACE) -> None:
         self.namespace = namespace
-        if isinstance(client, str):
-            try:
-                client = redis.ConnectionPool.from_url(client)
-            except ValueError:
-                # The parser's message can quote part of a password.
-                raise DeclarationError(f"The Redis URL is malformed. {_URL_FORM}") from None
-        pool = client if isinstance(client, redis.ConnectionPool) else client.connection_pool
+        pool = _parse(client) if isinstance(client, str) else getattr(client, "connection_pool", client)
+        if not isinstance(pool, redis.ConnectionPool):
+            raise DeclarationError(
+                f"RedisBackend takes a URL, or a blocking redis.Redis or its pool, not a {type(client).__name__}."
+            )
         self._client = redis.Redis(connection_pool=_with_our_timeouts(pool))
         self._script = self._client.register_script(_SCRIPT)
 
@@ -67,12 +67,12 @@ class RedisBackend(Backend):
         return now, [flag == "1" for flag in made.decode()]
 
     def scan(self, prefix: str) -> Iterator[Row]:
-        with _errors():
+        with self._errors():
             for key, value in self._client.hscan_iter(self._key("records"), match=prefix + "*", count=2000):
                 yield _row(key, value)
 
     def history(self, key: str) -> list[bytes]:
-        with _errors():
+        with self._errors():
             entries: Any = self._client.hvals(self._key("history:" + key))
             return list(entries)
 
@@ -84,12 +84,35 @@ class RedisBackend(Backend):
 
     def _call(self, command: str, *args: object) -> tuple[int, Any]:
         keys = [self._key("records"), self._key("index"), self._key("history:")]
-        with _errors():
+        with self._errors():
             seconds, microseconds, result = self._script(keys, [command, msgspec.json.encode(args)])
         return int(seconds) * 1_000_000 + int(microseconds), result
 
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (redis.RedisError, OSError) as error:
+            if isinstance(error, redis.ReadOnlyError):
+                # After a failover the same address may lead to the new primary, but only for new connections.
+                self.close()
+            raise BackendError(f"Redis: {error}") from error
+
 
 _URL_FORM = "Write redis://[USER:PASSWORD@]HOST[:PORT][/DB], and percent-encode any punctuation in the password."
+
+
+def _parse(url: str) -> redis.ConnectionPool:
+    # The parser's messages can quote part of a password.
+    with suppress(ValueError, TypeError, redis.RedisError):
+        parts = urlsplit(url)
+        # Punctuation in a password ends the address early, which leaves the @ behind it.
+        if parts.scheme == "unix" or url.count("@") == parts.netloc.count("@"):
+            pool = redis.ConnectionPool.from_url(url)
+            # Opens nothing, and finds an unknown option now rather than at every call.
+            pool.connection_class(**pool.connection_kwargs)
+            return pool
+    raise DeclarationError(f"The Redis URL is malformed, or has an unknown option. {_URL_FORM}")
 
 
 def _with_our_timeouts(pool: redis.ConnectionPool) -> redis.ConnectionPool:
@@ -103,18 +126,15 @@ def _with_our_timeouts(pool: redis.ConnectionPool) -> redis.ConnectionPool:
         "decode_responses": False,
     }
     if isinstance(pool, SentinelConnectionPool):
-        return SentinelConnectionPool(pool.service_name, pool.sentinel_manager, **settings)
+        # Every new connection first asks the sentinels, so they need timeouts too.
+        manager = copy.copy(pool.sentinel_manager)
+        manager.sentinels = [
+            redis.Redis(connection_pool=_with_our_timeouts(sentinel.connection_pool)) for sentinel in manager.sentinels
+        ]
+        return SentinelConnectionPool(pool.service_name, manager, **settings)
     return redis.ConnectionPool(**settings)
 
 
 def _row(key: bytes, value: bytes) -> Row:
     version, _, rest = value.partition(b"\n")
     return key.decode(errors="replace"), version.decode(errors="replace"), rest.partition(b"\n")[2]
-
-
-@contextmanager
-def _errors() -> Iterator[None]:
-    try:
-        yield
-    except (redis.RedisError, OSError) as error:
-        raise BackendError(f"Redis: {error}") from error
