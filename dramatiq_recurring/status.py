@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 from enum import StrEnum
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -130,7 +131,7 @@ def describe(record: Record, chain: Chain, now: int, *, orphaned: bool, holders:
         chain.name,
         state,
         health.problems(record, chain, now, orphaned=orphaned, stale=stale is not None and stale[0] < now),
-        to_datetime(now),
+        _read_at(now),
         spec.schedule,
         tuple([step.actor for step in spec.steps]),
         spec.sequence,
@@ -141,7 +142,7 @@ def describe(record: Record, chain: Chain, now: int, *, orphaned: bool, holders:
         running,
         past_pass(chain.last) if chain.last else None,
         to_datetime(succeeded_at) if succeeded_at else None,
-        tuple([_OUTCOMES[letter] for letter in chain.recent]),
+        _recent(chain.recent),
         chain.passes,
         chain.missed,
         to_datetime(stale[0]) if stale else None,
@@ -152,6 +153,15 @@ def describe(record: Record, chain: Chain, now: int, *, orphaned: bool, holders:
 
 def unreadable(name: str, flaw: str, now: int) -> ChainStatus:
     return ChainStatus(name, State.UNREADABLE, (Problem.UNREADABLE,), to_datetime(now), reason=flaw)
+
+
+# Most chains of one listing share these, and there may be 100,000 of them.
+_read_at = lru_cache(maxsize=1)(to_datetime)
+
+
+@lru_cache(maxsize=1024)
+def _recent(letters: str) -> tuple[Outcome, ...]:
+    return tuple([_OUTCOMES[letter] for letter in letters])
 
 
 def _running(record: Record, now: int) -> RunningPass | None:
