@@ -45,8 +45,8 @@ def test_a_chain_runs_under_rundramatiq_and_leaks_no_connection(project):
 
     chains = {chain["name"]: chain for chain in json.loads(manage(project, "recurring", "status", "--json").stdout)}
     assert chains["new_year"]["schedule"] == "0 10 1 1 * Australia/Melbourne"
-    assert manage(project, "recurring", "check").returncode == 0
     assert manage(project, "recurring", "pause", "restock").returncode == 0
+    assert manage(project, "recurring", "check").returncode == 0
     project.wait_until(lambda: project.control.status("restock")[0].state == "paused")
 
     threads = {event.thread for event in project.events("connected")}

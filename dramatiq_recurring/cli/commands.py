@@ -50,8 +50,7 @@ def _check(options: Namespace, target: Target, output: Output) -> int:
         listed = [{"name": name, "problems": problems, "detail": detail} for name, problems, detail in every]
         output.json({"healthy": not every, "chains": total, "unhealthy": listed})
     else:
-        summary = f"{words.count(total, 'chain')}, {f'{len(every):,}' if every else 'none'} with problems."
-        output.lines([*(f"{name}: {detail}" for name, _, detail in every), summary])
+        output.lines([*(f"{name}: {detail}" for name, _, detail in every), words.verdict(total, len(every))])
     return UNHEALTHY if every else 0
 
 

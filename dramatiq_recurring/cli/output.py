@@ -73,10 +73,14 @@ class Output:
         def text(cell: Cell) -> Text:
             return Text(inert(cell.text), cell.style)
 
+        page = io.StringIO()
+        console = Console(
+            file=page, force_terminal=True, width=width, height=25, color_system="auto" if self._colour else None
+        )
         while sum(widths) + GAP * (len(widths) - 1) > width and max(widths) > 1:
             widths[widths.index(max(widths))] -= 1
         # A rich table has no line that spans its columns, so each stretch between such lines is a table of its own.
-        parts: list[Table | Text | Padding] = []
+        parts: list[Table | Text] = []
         for row in rows:
             if row.heading:
                 parts.append(text(row.heading))
@@ -87,12 +91,10 @@ class Output:
                 parts.append(table := Table.grid(*columns))
             cells = zip(row.cells, widths, strict=True)
             table.add_row(*(text(c) if width_of(c.text) <= w else Padding(text(c), (0, GAP, 0, 0)) for c, w in cells))
-            parts += [Padding(text(note), (0, 0, 0, GAP), expand=False) for note in row.notes]
+            for note in row.notes:
+                lines = text(note).wrap(console, max(width - 2 * GAP, 1), overflow="fold")
+                parts += [Text(" " * (2 * GAP if n else GAP)) + line for n, line in enumerate(lines)]
         parts += [Text(), *map(text, footer)] if footer else []
-        page = io.StringIO()
-        console = Console(
-            file=page, force_terminal=True, width=width, height=25, color_system="auto" if self._colour else None
-        )
         for part in parts:
             console.print(part)
         return page.getvalue()

@@ -35,7 +35,7 @@ def show(output: Output, shown: Sequence[ChainStatus], matching: Sequence[ChainS
     rows = [Row(_cells(chain), list(_notes(chain))) for chain in shown]
     if output.width is not None:
         rows = _fit(rows, output.width)
-    footer = [Cell(_summary(matching))]
+    footer = _summary(matching)
     if len(shown) < len(matching):
         footer.append(Cell(f"Showing {len(shown):,}, problems first. Filter them, or see all with --limit 0.", "bold"))
     output.table(_HEADER, rows, [*footer, Cell(_LEGEND, "dim")])
@@ -126,11 +126,11 @@ def _fit(rows: list[Row], width: int) -> list[Row]:
 
 
 def _cut(text: str, length: int) -> str:
-    return text if len(text) <= length else text[: length - 3].rstrip() + "..."
+    return text if len(text) <= length else text[: length - 1].rstrip() + "…"
 
 
-def _summary(chains: Sequence[ChainStatus]) -> str:
+def _summary(chains: Sequence[ChainStatus]) -> list[Cell]:
     labels = Counter(map(selection.label, chains))
     states = ", ".join(f"{number:,} {label}" for label, number in labels.most_common())
     unhealthy = sum(1 for chain in chains if chain.problems)
-    return f"{words.count(len(chains), 'chain')}, {f'{unhealthy:,}' if unhealthy else 'none'} with problems: {states}."
+    return [Cell(words.verdict(len(chains), unhealthy), "bold red" if unhealthy else "bold"), Cell(f"{states}.")]

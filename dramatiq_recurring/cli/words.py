@@ -31,6 +31,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def verdict(chains: int, unhealthy: int) -> str:
+    return f"{count(chains, 'chain')}, {f'{unhealthy:,}' if unhealthy else 'none'} with problems."
+
+
 def problems(chain: ChainStatus) -> list[str]:
     """Each of a chain's problems, with what is known of its cause."""
     return [f"{problem}: {_why(chain, problem)}" for problem in chain.problems]
