@@ -30,11 +30,14 @@ class Catalog:
         self._defaults = defaults
         self._declared: dict[str, Declaration] = {}
         self._from_file: dict[str, Declaration] = {}
+        self._steps = {step for entry in from_file if entry.sequence for step in entry.steps}
         for entry in from_file:
             _add(self._from_file, entry)
 
     def add(self, declaration: Declaration) -> None:
         _add(self._declared, declaration)
+        if declaration.sequence:
+            self._steps.update(declaration.steps)
 
     def of_decorator(self, actor: Actor[Any, Any]) -> Declaration | None:
         """Check an actor's options, and give the chain that they declare, if any."""
@@ -51,25 +54,35 @@ class Catalog:
         return declaration
 
     def check_call(self, actor: Actor[Any, Any], declaration: Declaration) -> None:
-        declarations.check_call(actor, _overlay(declaration, self._from_file.get(declaration.name)))
+        declarations.check_call(actor, self._with_file(declaration))
 
-    def policies(self, broker: Broker) -> Policies:
+    def _with_file(self, declared: Declaration) -> Declaration:
+        """The file's options for the actor win over the code's, and those for the key over both."""
+        if declared.keyed and (general := self._from_file.get(declared.steps[0])):
+            declared = replace(declared, options=declared.options | general.options)
+        return _overlay(declared, self._from_file.get(declared.name))
+
+    def policies(self, broker: Broker, chains: Iterable[Declaration] = ()) -> Policies:
         overrides = {name: e.options for name, e in self._from_file.items() if not e.sequence and not e.keyed}
-        return Policies(broker, self._defaults, self.singleton_queues, overrides)
+        singletons = {c.steps[0] for c in chains if not c.sequence and c.options.get("singleton") is True}
+        return Policies(broker, self._defaults, self.singleton_queues, overrides, singletons)
 
     def declares(self, name: str) -> bool:
-        return name in self._declared or (name in self._from_file and self._from_file[name].schedule is not None)
+        """Whether it is a declared chain, or a step of one."""
+        if name in self._declared or (name in self._from_file and self._from_file[name].schedule is not None):
+            return True
+        return name in self._steps
 
     def plan(self, broker: Broker) -> Plan:
         """Resolve names to actors, and refuse what can't be right."""
-        chains = {name: _overlay(declared, self._from_file.get(name)) for name, declared in self._declared.items()}
+        chains = {name: self._with_file(declared) for name, declared in self._declared.items()}
         for name, entry in self._from_file.items():
             _check_actors(broker, entry)
             config.check_imports(entry)
             if name in chains:
                 continue
             if entry.schedule is not None and entry.steps:
-                chains[name] = entry
+                chains[name] = self._with_file(entry)
             elif entry.sequence or entry.keyed or entry.arguments is not None:
                 needs = "a schedule and steps" if entry.sequence else "a schedule"
                 raise DeclarationError(
@@ -86,7 +99,7 @@ class Catalog:
                         f"{chain.owner}: the step {step!r} has a schedule of its own. Remove it, or the step."
                     )
                 declarations.check_call(broker.get_actor(step), chain)
-        return Plan(broker, self.policies(broker), chains.values())
+        return Plan(broker, self.policies(broker, chains.values()), chains.values())
 
 
 class Plan:
@@ -135,7 +148,8 @@ class Plan:
             return self._steps.get((chain, actor))
         if actor not in self.actors:
             return None
-        return self._policies.of_chain(actor, json.loads(stored_options) if stored_options else {})
+        options = json.loads(stored_options) if stored_options else {}
+        return self._policies.of_chain(actor, self._policies.overridden(actor, options))
 
     def declared_steps(self) -> set[str]:
         return {actor for _, actor in self._steps}

@@ -69,7 +69,7 @@ def _entry(owner: str, section: str, name: str, table: dict[str, Any], timezone:
         if key not in _KEYS[section]:
             hint = " Did you mean 'schedule'?" if key == "recurring" else opts.suggest(key, _KEYS[section])
             raise DeclarationError(f"{owner} has an unknown key {key!r}.{hint}")
-        if key in opts.DRAMATIQ_DURATIONS and isinstance(value, int):
+        if key in opts.DRAMATIQ_DURATIONS and isinstance(value, int | float):
             raise DeclarationError(f'{owner}, option {key}: {value} has no unit. Write "{value}s" or "{value}ms".')
     if isinstance(table.get("only_if"), str):
         table["only_if"] = _Imported(owner, table["only_if"])

@@ -123,8 +123,7 @@ def _check(active: ActivePass) -> None:
 def _lose(active: ActivePass) -> NoReturn:
     active.interrupt = LeaseLost
     if threading.current_thread() is active.thread:
-        # This is its interrupt. A second one would land in the body's own clean-up.
-        active.target.disarm()
+        active.target.sent = LeaseLost
     raise LeaseLost(f"The lease of {active.name!r} may have passed to another worker.")
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 import dramatiq
-from dramatiq import Actor, Broker, Middleware, Worker
+from dramatiq import Actor, Broker, Message, Middleware, Worker
 from dramatiq.broker import MessageProxy
 from dramatiq.middleware import SkipMessage
 
@@ -53,6 +54,15 @@ class Recurring(Control, Middleware):
       handoff: False uses only Dramatiq's public hooks, and is less punctual.
       defaults: Options for every chain.
     """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Recurring:
+        if cls is Recurring and "django_dramatiq" in sys.modules:
+            # Django makes middleware from a dotted path, so this is the only chance to apply its settings.
+            from . import django
+
+            if django.lists_plain_middleware():
+                return object.__new__(django.Recurring)
+        return object.__new__(cls)
 
     def __init__(
         self,
@@ -221,6 +231,11 @@ class Recurring(Control, Middleware):
             self.drop_engine(worker).stop()
 
     # Dramatiq's hooks: each message
+
+    def before_enqueue(self, broker: Broker, message: Message[Any], delay: int) -> None:
+        if OPTION in message.options:
+            # Sentry has stamped it with the sending thread's trace, which would put every pass in that one trace.
+            message.options.pop("_sentry_headers", None)
 
     def before_process_message(self, broker: Broker, message: MessageProxy) -> None:
         scope = current_scope.get()

@@ -43,7 +43,7 @@ class Policy:
 
 
 class Policies:
-    """`overrides` are the jobs file's options by actor, which win over all others."""
+    """`overrides` are the jobs file's options by actor. `singletons` are actors that a declaration has made so."""
 
     def __init__(
         self,
@@ -51,11 +51,13 @@ class Policies:
         defaults: opts.Parsed,
         singleton_queues: Collection[str],
         overrides: Mapping[str, opts.Parsed],
+        singletons: Collection[str],
     ) -> None:
         self._broker = broker
         self._defaults = defaults
         self._singleton_queues = singleton_queues
         self._overrides = overrides
+        self._singletons = singletons
         self._time_limits = next((m for m in broker.middleware if isinstance(m, TimeLimit)), None)
         self._retries = next((m for m in broker.middleware if isinstance(m, Retries)), None)
         self._cache: dict[object, Policy] = {}
@@ -69,22 +71,29 @@ class Policies:
             policy = self._cache[key] = self._build(actor, actor, self._layers(actor, options))
         return policy
 
+    def overridden(self, actor: str, options: opts.Parsed) -> opts.Parsed:
+        return options | self._overrides.get(actor, {})
+
     def of_step(self, actor: str, sequence: Declaration) -> Policy:
         """A sequence's options are defaults for its steps, but its `singleton` and `only_if` add to theirs."""
-        fleet = {name: value for name, value in self._defaults.items() if name != "max_retries"}
-        options = fleet | sequence.options | self._own(actor, {})
+        fleet = {name: value for name, value in self._defaults.items() if name != "max_retries" or value == 0}
+        options = fleet | sequence.options | self._own(actor) | self._overrides.get(actor, {})
         return self._build(actor, sequence.name, options, sequence.options)
 
     def of_ordinary(self, actor: str) -> Policy:
         fleet = {
             name: self._defaults[name] for name in self._defaults.keys() & {"warn_after", "lease_ttl", "fan_out_limit"}
         }
-        return self._build(actor, actor, fleet | self._own(actor, {}, opts.OWN_OPTIONS), ordinary=True)
+        return self._build(
+            actor, actor, fleet | self._own(actor, opts.OWN_OPTIONS) | self._overrides.get(actor, {}), ordinary=True
+        )
 
     def spec(self, declaration: Declaration, steps: list[Policy], *, run_time: bool = False) -> Spec:
         assert declaration.schedule is not None
         given = declaration.options
-        options = self._defaults | given if declaration.sequence else self._layers(declaration.steps[0], given)
+        actor = declaration.steps[0]
+        chosen = self.overridden(actor, given) if run_time else given
+        options = self._defaults | given if declaration.sequence else self._layers(actor, chosen)
         return Spec(
             declaration.schedule,
             tuple(Step(step.actor.actor_name, step.allowance, step.leases) for step in steps),
@@ -99,11 +108,11 @@ class Policies:
         )
 
     def _layers(self, actor: str, options: opts.Parsed) -> opts.Parsed:
-        return self._defaults | self._own(actor, options)
+        return self._defaults | self._own(actor) | options
 
-    def _own(self, actor: str, options: opts.Parsed, names: Collection[str] = opts.CHAIN_OPTIONS) -> opts.Parsed:
+    def _own(self, actor: str, names: Collection[str] = opts.CHAIN_OPTIONS) -> opts.Parsed:
         given = {name: value for name, value in self._broker.get_actor(actor).options.items() if name in names}
-        return opts.parse_options(f"Actor {actor!r}", given) | options | self._overrides.get(actor, {})
+        return opts.parse_options(f"Actor {actor!r}", given)
 
     def _build(
         self,
@@ -117,6 +126,8 @@ class Policies:
         actor = self._broker.get_actor(name)
         layers = [sequence or {}, options]
         leases = {f"queue:{actor.queue_name}"} if actor.queue_name in self._singleton_queues else set()
+        if name in self._singletons:
+            leases.add(f"actor:{name}")
         for singleton in filter(None, (layer.get("singleton") for layer in layers)):
             leases.add(f"actor:{name}" if singleton is True else f"group:{singleton}")
 

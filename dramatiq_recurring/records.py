@@ -84,6 +84,8 @@ class Run(Frozen, frozen=True):
     #: A triggered run of one step of a sequence.
     alone: bool = False
     next_in: int | None = None
+    #: Set when the schedule changes during the run: the next occurrence is the first after this, not after its own.
+    resume_after: int | None = None
     trace: TraceContext = ""
 
 
@@ -135,6 +137,8 @@ class Chain(Frozen, frozen=True):
     paused: str | None = None
     marks: dict[str, Mark] = {}
     last: Entry | None = None
+    #: The latest occurrence of the schedule to have had a pass.
+    previous: int | None = None
     #: Outcomes of the latest passes, a letter each, oldest first.
     recent: str = ""
     passes: int = 0

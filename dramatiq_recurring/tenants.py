@@ -79,13 +79,13 @@ class Tenants:
         )
         self._refuse_declared(declaration.name)
         declarations.check_call(self._broker.get_actor(actor), declaration)
-        policy = self._policies.of_chain(actor, declaration.options)
+        policy = self._policies.of_chain(actor, self._policies.overridden(actor, declaration.options))
         return declaration.name, self._policies.spec(declaration, [policy], run_time=True)
 
     def _refuse_declared(self, name: str) -> None:
         if self._catalog.declares(name):
             raise DeclarationError(
-                f"The app declares the chain {name!r}. Change it there, or pass a key for a separate chain."
+                f"The app declares {name!r} as a chain or a step. Change it there, or pass a key for a separate chain."
             )
 
     def _owns(self, record: Record) -> bool:

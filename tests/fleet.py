@@ -97,7 +97,7 @@ class Fleet:
         environment = os.environ | self.environment | {"FLEET_WORKER": name} | environment
         command = self.commands[name] = Command(name, argv, self.folder, environment)
         if wait:
-            self.wait_until(lambda: command.log.count("ready for action") == processes)
+            self.wait_until(lambda: command.log.count("Worker process is ready") == processes)
         return command
 
     def run(self, source, module="app"):

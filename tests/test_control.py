@@ -128,7 +128,7 @@ def test_a_bad_chain_is_refused_at_the_call(quick_world, call, complaint):
 def test_a_declared_chain_is_not_replaced_at_run_time(quick_world):
     app = ticking(quick_world, "every 1m", [])
     for call in (lambda: app.recurring.schedule("tick", "every 5s"), lambda: app.recurring.unschedule("tick")):
-        with pytest.raises(DeclarationError, match="The app declares the chain 'tick'"):
+        with pytest.raises(DeclarationError, match="The app declares 'tick'"):
             call()
 
 
@@ -230,3 +230,33 @@ def test_health_is_right_when_every_worker_is_dead(world):
     assert set(world.status("tick").problems) == {"orphaned", "overdue"}
     world.advance("1m")
     assert "stale" in world.status("tick").problems
+
+
+def test_a_cancelled_message_is_not_retried(world):
+    app, ran = world.app(), []
+
+    @app.actor(recurring="0 0 1 1 *")
+    def job():
+        ran.append(world.control.cancel("job"))
+        world.advance("1m")
+
+    world.boot(app)
+    job.send()
+    world.advance("10m")
+    assert ran == [True]
+
+
+def test_a_triggered_pass_can_ask_for_the_next(quick_world):
+    app, ran = quick_world.app(), []
+
+    @app.actor(recurring="0 0 1 1 *")
+    def pages():
+        ran.append(quick_world.seconds)
+        if len(ran) < 3:
+            current_pass().next_in("1s")
+
+    quick_world.boot(app)
+    quick_world.control.trigger("pages")
+    quick_world.advance("1m")
+    assert ran == [0, 1, 2]
+    assert quick_world.status("pages").next_at.year == 2028

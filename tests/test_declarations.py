@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from datetime import timedelta
 
 import dramatiq
@@ -112,7 +113,12 @@ def test_an_apps_existing_tests_keep_passing_with_one_line(handoff):
         broker.join("default", timeout=60_000)
         worker.join()
         assert ran == ["sweep"] * 3
-        dramatiq.actor(lambda: 1 / 0, actor_name="bad", broker=broker, singleton=True, max_retries=0).send()
+        # The last fails, after waiting long enough to have been moved to the delay queue.
+        divide = dramatiq.actor(
+            lambda by: 1 / by and time.sleep(0.2), actor_name="divide", broker=broker, singleton=True, max_retries=0
+        )
+        for by in (1, 1, 0):
+            divide.send(by)
         with pytest.raises(ZeroDivisionError):
             broker.join("default", timeout=60_000)
     finally:

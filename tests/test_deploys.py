@@ -137,3 +137,41 @@ def test_a_successor_from_a_later_release_is_dropped(world):
     app.tick.send_with_options(dramatiq_recurring={"v": 2, "anything": "else"})
     world.advance("1m")
     assert ran == [0, 60]
+
+
+def test_changing_jitter_neither_repeats_nor_loses_an_occurrence(quick_world):
+    world, ran = quick_world, []
+    for jitter, stay in [(None, "10h 1m"), ("1h", "23h 59m 30s"), (None, "25h")]:
+        worker = world.boot(ticking(world, "0 10 * * *", ran, jitter=jitter))
+        world.advance(stay)
+        world.stop(worker)
+    assert [at // 86400 for at in ran] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "next_at"),
+    [("30 10 * * *", "2027-01-05 10:30"), ("every 1h from 2027-02-01T00:00Z", "2027-02-01 00:00")],
+)
+def test_a_schedule_changed_during_a_pass_does_not_catch_up(quick_world, schedule, next_at):
+    world, ran = quick_world, []
+    app = world.app()
+
+    @app.actor(recurring="0 10 * * *")
+    def tick():
+        world.advance("45m")
+        world.boot(ticking(world, schedule, ran))
+        world.advance("1m")
+
+    world.boot(app)
+    world.advance("12h")
+    assert (ran, f"{world.status('tick').next_at:%F %R}") == ([], next_at)
+
+
+def test_a_new_interval_counts_from_the_last_occurrence_and_not_from_a_trigger(quick_world):
+    world, ran = quick_world, []
+    world.boot(ticking(world, "every 24h", ran))
+    world.advance("11h")
+    world.control.trigger("tick")
+    world.advance("1m")
+    world.boot(ticking(world, "every 12h", ran))
+    assert world.status("tick").next_at.hour == 12

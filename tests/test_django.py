@@ -91,17 +91,3 @@ def test_a_wrong_setting_stops_the_project(project, settings, phrase):
     done = manage(project, "check", settings=settings)
     assert done.returncode != 0
     assert phrase in done.stderr.splitlines()[-1]
-
-
-@pytest.mark.parametrize(
-    ("settings", "ignored"),
-    [
-        ("TIME_ZONE = 'UTC'", "the DRAMATIQ_RECURRING setting"),
-        ("del DRAMATIQ_RECURRING", "TIME_ZONE='Australia/Melbourne'"),
-        ("del DRAMATIQ_RECURRING; TIME_ZONE = 'UTC'", None),
-    ],
-)
-def test_the_plain_middleware_is_refused_if_it_would_ignore_a_setting(project, settings, ignored):
-    plain = "DRAMATIQ_BROKER['MIDDLEWARE'][-1] = 'dramatiq_recurring.Recurring'"
-    done = manage(project, "check", settings=f"{plain}\n{settings}")
-    assert (done.returncode == 0) if ignored is None else (f"would ignore {ignored}" in done.stderr)

@@ -12,6 +12,10 @@ kwargs = { team = "ops" }
 warn_after = "1m"
 
 [[actors.sync]]
+warn_after = "7m"
+
+[[actors.sync]]
+warn_after = "9m"
 schedule = "every 1h"
 key = "eu"
 args = ["eu"]
@@ -61,6 +65,7 @@ def test_the_file_wins_over_the_decorator(quick_world, boot, content):
         "sync:us": "every 3h",
     }
     assert quick_world.status("reports.weekly").stale_at.minute == 1 + 2
+    assert [quick_world.status(f"sync:{key}").stale_at.minute for key in ("eu", "us")] == [9 + 2, 7 + 2]
     quick_world.advance("10h 30m")
     assert (ran.count("ops"), ran.count("eu"), ran.count("us")) == (6, 0, 4)
     assert [name for name in ran if name in "ab"] == ["b", "a"]

@@ -6,7 +6,7 @@ import pytest
 from dramatiq.results import ResultMissing, Results
 from dramatiq.results.backends import StubBackend
 
-from dramatiq_recurring import BackendError, LeaseLost, current_pass
+from dramatiq_recurring import BackendError, LeaseLost, PassCancelled, current_pass
 
 
 def test_a_pass_ten_times_its_lease_is_left_alone(world, caplog):
@@ -233,8 +233,7 @@ def test_no_pass_runs_without_the_backend_and_the_chain_recovers(world, monkeypa
     assert ran.count("single") == 1 and ran[-2:] == [25, 30]
 
 
-def test_a_claim_whose_reply_was_lost_is_not_a_lost_pass(quick_world, monkeypatch):
-    world = quick_world
+def test_a_claim_whose_reply_was_lost_is_not_a_lost_pass(world, monkeypatch):
     app, ran = world.app(), []
     app.actor(lambda: ran.append(world.seconds), actor_name="tick", recurring="every 1h", max_retries=0)
     world.boot(app)
@@ -251,3 +250,63 @@ def test_a_claim_whose_reply_was_lost_is_not_a_lost_pass(quick_world, monkeypatc
     world.advance("1s")
     assert lost and len(ran) == 1
     assert world.outcomes("tick") == ["succeeded"]
+
+
+def test_a_long_wait_earns_a_chain_no_extra_turns(quick_world):
+    world, turns = quick_world, []
+
+    def work(name, takes):
+        turns.append(name)
+        world.advance(takes)
+
+    holder, waiter = world.app(), world.app()
+    holder.actor(lambda: work("hold", "10m"), actor_name="hold", queue_name="own", recurring="every 24h", singleton="L")
+    waiter.actor(
+        lambda: work("fast", "2s"), actor_name="fast", recurring="every 1s from 2027-01-04T00:00:01Z", singleton="L"
+    )
+    waiter.actor(
+        lambda: work("slow", "2s"), actor_name="slow", recurring="every 1s from 2027-01-04T00:00:30Z", singleton="L"
+    )
+    world.boot(holder)
+    world.boot(waiter)
+    world.advance("12m")
+    assert turns[:21] == ["hold"] + ["fast", "slow"] * 10
+
+
+def test_declaring_one_key_a_singleton_covers_the_actors_messages(quick_world):
+    world, log = quick_world, []
+
+    def work(first=False):
+        log.append("start")
+        if first:
+            sync.send()
+        world.advance("10s")
+        log.append("end")
+
+    for _ in range(2):
+        app = world.app()
+        sync = app.actor(work)
+        app.recurring.declare(sync, "every 1h", key="k", args=[True], singleton=True)
+        world.boot(app)
+    world.advance("1m")
+    assert log == ["start", "end"] * 2
+
+
+def test_a_body_that_survives_a_cancellation_is_still_told_of_a_lost_lease(quick_world):
+    world, seen = quick_world, []
+    app = world.app()
+
+    @app.actor(recurring="every 1h")
+    def job():
+        with pytest.raises(PassCancelled):
+            world.control.cancel("job")
+            world.advance("5s")
+        with world.frozen(worker):
+            world.advance("100s")
+        with pytest.raises(LeaseLost):
+            worker.engine.keeper.guard()
+        seen.append("both")
+
+    worker = world.boot(app)
+    world.advance("5m")
+    assert seen == ["both"]

@@ -2,8 +2,9 @@ from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
+from dramatiq.middleware import Shutdown
 
-from dramatiq_recurring import current_pass
+from dramatiq_recurring import DeclarationError, current_pass
 
 from .world import World
 
@@ -174,3 +175,25 @@ def test_a_failed_step_turns_stale_once_it_and_the_steps_ahead_have_had_their_ti
     world.advance("1m")
     status = world.status("ops")
     assert (status.stale_step, status.stale_at) == ("c", world.start + timedelta(minutes=82))
+
+
+def test_a_step_interrupted_by_shutdown_resumes(world):
+    log = []
+
+    def interrupted():
+        if current_pass().attempt == 1:
+            raise Shutdown
+
+    world.boot(ops(world, log, bodies={"b": interrupted}))
+    world.advance("1s")
+    assert "".join(log) == "abbc"
+
+
+def test_a_message_sent_to_a_step_keeps_its_retries(quick_world):
+    log = []
+    quick_world.boot(app := ops(quick_world, log, schedule="0 10 * * *", bodies={"a": fail}))
+    app.broker.get_actor("a").send()
+    quick_world.advance("40s")
+    assert log == ["a", "a"]
+    with pytest.raises(DeclarationError, match="as a chain or a step"):
+        app.recurring.schedule("a", "every 1m")

@@ -1,5 +1,5 @@
-"""For `django_dramatiq`: list `dramatiq_recurring.django.Recurring` as middleware, and this package as an app."""
+"""For `django_dramatiq`: list `dramatiq_recurring.Recurring` as middleware, and this package as an app."""
 
-from .middleware import Recurring
+from .middleware import Recurring, lists_plain_middleware
 
-__all__ = ["Recurring"]
+__all__ = ["Recurring", "lists_plain_middleware"]

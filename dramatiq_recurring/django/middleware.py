@@ -10,6 +10,7 @@ from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 
 from .. import middleware
+from ..backends import Backend
 from ..errors import DeclarationError
 from ..options import Options, suggest
 
@@ -22,37 +23,28 @@ class Recurring(middleware.Recurring):
     Arguments given to the call come first, and the `DRAMATIQ_RECURRING_*` variables last.
     """
 
-    def __init__(self, **arguments: Any) -> None:
+    def __init__(self, backend: str | Backend | None = None, **arguments: Any) -> None:
+        if backend is not None:
+            arguments["backend"] = backend
         try:
             super().__init__(**{"timezone": settings.TIME_ZONE or "UTC", **_from_settings(), **arguments})
         except DeclarationError as error:
             raise ImproperlyConfigured(f"DRAMATIQ_RECURRING: {error}") from error
 
 
-def refuse_plain(recurring: middleware.Recurring) -> None:
-    """Raise if the settings list the plain middleware by its path, and so say things that it would ignore."""
-    if type(recurring) is not middleware.Recurring or not settings.configured:
-        return
-    if not any(path in _PLAIN_PATHS for path in getattr(settings, "DRAMATIQ_BROKER", {}).get("MIDDLEWARE", ())):
-        return
-    if getattr(settings, "DRAMATIQ_RECURRING", None):
-        ignored = "the DRAMATIQ_RECURRING setting"
-    elif recurring.catalog.timezone == "UTC" and settings.TIME_ZONE not in (None, "UTC", "Etc/UTC"):
-        ignored = f"TIME_ZONE={settings.TIME_ZONE!r}"
-    else:
-        return
-    raise ImproperlyConfigured(
-        f"DRAMATIQ_BROKER lists dramatiq_recurring.Recurring, which would ignore {ignored}."
-        " List dramatiq_recurring.django.Recurring instead."
-    )
+def lists_plain_middleware() -> bool:
+    listed = getattr(settings, "DRAMATIQ_BROKER", {}).get("MIDDLEWARE", ()) if settings.configured else ()
+    return any(path in _PLAIN_PATHS for path in listed)
 
 
 def _from_settings() -> dict[str, Any]:
     given = getattr(settings, "DRAMATIQ_RECURRING", {})
     if not isinstance(given, Mapping):
         raise ImproperlyConfigured(f"DRAMATIQ_RECURRING is a {type(given).__name__}. Write a dict.")
-    parameters = inspect.signature(middleware.Recurring).parameters.values()
-    names = [p.name for p in parameters if p.kind is not p.VAR_KEYWORD] + list(Options.__annotations__)
+    parameters = inspect.signature(middleware.Recurring.__init__).parameters.values()
+    names = [p.name for p in parameters if p.kind is not p.VAR_KEYWORD and p.name != "self"] + list(
+        Options.__annotations__
+    )
     known = [name.upper() for name in names]
     for key, value in given.items():
         if key not in known:

@@ -66,7 +66,7 @@ def catch_up(chain: Chain, now: int) -> Chain:
     if run is None or run.make_up or part_way(chain, run):
         return chain
     if run.attempts:
-        overtaker = grid.following(chain, run.occurrence, now)
+        overtaker = grid.following(chain, run, now)
         if overtaker is None or overtaker > now:
             return chain
         return catch_up(replace(chain, run=new_run(chain.spec, overtaker)), now)
@@ -124,7 +124,7 @@ def realign(chain: Chain, now: int) -> Chain:
         step = None if run.alone else next_step(chain.spec, run.done)
         return None if step is None else replace(run, step=step, attempts=0, losses=0, make_up=False)
 
-    run = chain.run and (aim(chain.run) or new_run(chain.spec, grid.following(chain, chain.run.occurrence, now)))
+    run = chain.run and (aim(chain.run) or new_run(chain.spec, grid.following(chain, chain.run, now)))
     triggers = tuple(filter(None, map(aim, chain.triggers)))
     return replace(chain, run=run, triggers=triggers, marks={a: m for a, m in chain.marks.items() if a in actors})
 
@@ -137,14 +137,30 @@ def adopt(record: Record, name: str, spec: Spec, now: int) -> Record:
         return replace(record, chain=unsent(Chain(name, spec, now, phase, new_run(spec, first)), now))
     if chain.spec == spec:
         return record
-    old, chain = chain.spec, replace(chain, spec=spec)
-    if (old.schedule, old.jitter) != (spec.schedule, spec.jitter):
-        begun = part_way(chain, chain.run) or (record.hold is not None and record.hold.cause is Cause.SCHEDULE)
-        latest = chain.run if begun else chain.last
-        phase, first = grid.begin(name, spec, now, latest.occurrence if latest else None)
-        chain = replace(chain, since=now, phase=phase, run=chain.run if begun else new_run(spec, first))
+    begun = part_way(chain, chain.run) or (record.hold is not None and record.hold.cause is Cause.SCHEDULE)
+    if spec.schedule != chain.spec.schedule:
+        chain = _reschedule(chain, spec, now, chain.run if begun else None)
+    elif spec.jitter != chain.spec.jitter:
+        chain = _shift(chain, grid.jitter_offset(name, spec) - grid.jitter_offset(name, chain.spec), begun)
+    chain = replace(chain, spec=spec)
     # A running pass keeps its position, and is realigned when it ends.
     return replace(record, chain=chain if running(record) else unsent(realign(chain, now), now))
+
+
+def _reschedule(chain: Chain, spec: Spec, now: int, begun: Run | None) -> Chain:
+    phase, first = grid.begin(chain.name, spec, now, begun.occurrence if begun else chain.previous)
+    run = replace(begun, resume_after=first - 1 if first else now) if begun else new_run(spec, first)
+    return replace(chain, since=now, phase=phase, run=run)
+
+
+def _shift(chain: Chain, by: int, begun: bool) -> Chain:
+    """Move the same occurrences. Starting afresh could repeat one or lose one."""
+    run = chain.run
+    if run is not None and begun:
+        run = replace(run, resume_after=(run.resume_after or run.occurrence) + by)
+    elif run is not None:
+        run = replace(run, occurrence=run.occurrence + by, due=run.due + by)
+    return replace(chain, phase=chain.phase + by, run=run)
 
 
 def pause(chain: Chain, reason: str) -> Chain:

@@ -8,7 +8,7 @@ from hashlib import blake2b
 from itertools import islice
 from typing import NamedTuple
 
-from ..records import Chain, Spec
+from ..records import Chain, Run, Spec
 from ..schedules import After, Every, Schedule, parse_schedule
 from ..units import SECOND, from_datetime, from_timedelta, to_datetime
 
@@ -56,9 +56,13 @@ def period(text: str) -> int | None:
     return None if first is None or second is None else second - first
 
 
+def jitter_offset(name: str, spec: Spec) -> int:
+    return int.from_bytes(blake2b(name.encode(), digest_size=8).digest()) % spec.jitter if spec.jitter else 0
+
+
 def begin(name: str, spec: Spec, now: int, previous: int | None = None) -> tuple[int, int | None]:
     """The phase and first occurrence of a new schedule. `previous` is the last occurrence under the old one."""
-    offset = int.from_bytes(blake2b(name.encode(), digest_size=8).digest()) % spec.jitter if spec.jitter else 0
+    offset = jitter_offset(name, spec)
     _, interval, _, start = cadence(spec.schedule)
     if not interval:
         return offset, _after(spec.schedule, offset, now)
@@ -69,11 +73,13 @@ def begin(name: str, spec: Spec, now: int, previous: int | None = None) -> tuple
     return first, first
 
 
-def following(chain: Chain, occurrence: int, ended: int) -> int | None:
-    """The occurrence after this one, whose run ended at `ended`."""
+def following(chain: Chain, run: Run, ended: int) -> int | None:
+    """The occurrence that comes after a run which ended at `ended`."""
+    if run.next_in is not None:
+        return ended + run.next_in
     text = chain.spec.schedule
     _, interval, fixed_delay, _ = cadence(text)
-    return ended + interval if fixed_delay else _after(text, chain.phase, occurrence)
+    return ended + interval if fixed_delay else _after(text, chain.phase, run.resume_after or run.occurrence)
 
 
 def pass_over(chain: Chain, first: int, now: int, keep: int) -> tuple[int, int | None]:

@@ -69,16 +69,23 @@ def settle(chain: Chain, hold: Hold, ending: Ending) -> Chain:
     if ending.next_in is not None:
         run = replace(run, next_in=ending.next_in)
     rest = _again(chain, run, hold, ending) or _onwards(chain, run, hold, ending)
-    if hold.cause is Cause.TRIGGER:
-        scheduled, triggers = chain.run, ((rest,) if rest else ()) + chain.triggers[1:]
+    scheduled, triggers, previous = chain.run, chain.triggers, chain.previous
+    if hold.cause is Cause.SCHEDULE:
+        scheduled = rest or chains.new_run(chain.spec, grid.following(chain, run, ending.ended))
+        previous = run.occurrence
+    elif rest is not None:
+        triggers = (rest, *triggers[1:])
     else:
-        scheduled, triggers = rest or chains.new_run(chain.spec, _following(chain, run, ending)), chain.triggers
+        triggers = triggers[1:]
+        if run.next_in is not None and not chains.part_way(chain, scheduled):
+            scheduled = chains.new_run(chain.spec, ending.ended + run.next_in)
     chain = replace(
         chain,
         run=scheduled,
         triggers=triggers,
         marks=marks,
         last=entry,
+        previous=previous,
         recent=recent,
         passes=chain.passes + 1,
         copies=0,
@@ -99,12 +106,6 @@ def expire(record: Record, now: int) -> Record:
     return replace(record, hold=None, chain=chain)
 
 
-def _following(chain: Chain, run: Run, ending: Ending) -> int | None:
-    if run.next_in is not None:
-        return ending.ended + run.next_in
-    return grid.following(chain, run.occurrence, ending.ended)
-
-
 def _again(chain: Chain, run: Run, hold: Hold, ending: Ending) -> Run | None:
     """Another attempt at the same step, if there is to be one."""
     lost = ending.outcome is Outcome.LOST
@@ -112,7 +113,7 @@ def _again(chain: Chain, run: Run, hold: Hold, ending: Ending) -> Run | None:
         due = ending.ended
     elif ending.outcome is Outcome.FAILED and ending.retry_in is not None and hold.cause is Cause.SCHEDULE:
         due = ending.ended + ending.retry_in
-        following = _following(chain, run, ending)
+        following = grid.following(chain, run, ending.ended)
         if following is not None and due >= following:
             return None
     else:
@@ -130,4 +131,12 @@ def _onwards(chain: Chain, run: Run, hold: Hold, ending: Ending) -> Run | None:
     step = chains.next_step(spec, done)
     if step is None:
         return None
-    return Run(run.occurrence, ending.ended, step, done, next_in=run.next_in, trace=hold.run_trace)
+    return Run(
+        run.occurrence,
+        ending.ended,
+        step,
+        done,
+        next_in=run.next_in,
+        resume_after=run.resume_after,
+        trace=hold.run_trace,
+    )

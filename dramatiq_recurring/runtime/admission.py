@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import logging
 import time
+from contextlib import suppress
 from typing import NoReturn
 
 from dramatiq.broker import MessageProxy
-from dramatiq.middleware import SkipMessage, TimeLimit
+from dramatiq.middleware import Middleware, SkipMessage, TimeLimit
 
 from ..records import Outcome
 from ..scope import current_scope
@@ -51,7 +52,7 @@ class Admission:
             return
         if not successor:
             self._send_again(message, wait)
-        _skip(message)
+        self._skip(message)
 
     def _try(self, message: MessageProxy, successor: bool) -> int | None:
         """None once the pass has begun. Otherwise how long to wait before asking again."""
@@ -79,15 +80,27 @@ class Admission:
             self._writer.hand_back(wakeup, at)
         return wait
 
+    def _neighbours(self) -> tuple[list[Middleware], list[Middleware]]:
+        """The middleware ahead of ours, and behind it."""
+        stack = self._context.broker.middleware
+        ours = next(place for place, each in enumerate(stack) if turns.SCHEDULE_OPTION in each.actor_options)
+        return stack[:ours], stack[ours + 1 :]
+
     def _restart_time_limit(self, message: MessageProxy) -> None:
         """A `TimeLimit` ahead of us has read the message before the pass's own limit was set on it."""
-        broker = self._context.broker
-        for middleware in broker.middleware:
+        for middleware in self._neighbours()[0]:
             if isinstance(middleware, TimeLimit):
-                middleware.after_process_message(broker, message)
-                middleware.before_process_message(broker, message)
-            elif turns.SCHEDULE_OPTION in middleware.actor_options:
-                return
+                middleware.after_process_message(self._context.broker, message)
+                middleware.before_process_message(self._context.broker, message)
+
+    def _skip(self, message: MessageProxy) -> NoReturn:
+        message.options["store_results"] = False
+        setattr(message, _QUIET, True)
+        # They will all hear that it was skipped, and those that count expect to have heard that it began.
+        for middleware in self._neighbours()[1]:
+            with suppress(Exception):
+                middleware.before_process_message(self._context.broker, message)
+        raise SkipMessage("Not this message's turn")
 
     def _send_again(self, message: MessageProxy, wait: int) -> None:
         while True:
@@ -98,12 +111,6 @@ class Admission:
                 # Giving up would acknowledge the only copy.
                 self._courier.outage.failed(error)
                 time.sleep(1)
-
-
-def _skip(message: MessageProxy) -> NoReturn:
-    message.options["store_results"] = False
-    setattr(message, _QUIET, True)
-    raise SkipMessage("Not this message's turn")
 
 
 def _is_news(record: logging.LogRecord) -> bool:

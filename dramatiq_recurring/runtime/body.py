@@ -49,7 +49,9 @@ def _guarded(actor: Actor[Any, Any], fn: Any) -> Callable[..., Any]:
             return _run(active, body, args, kwargs)
         # A direct call. From inside another actor's pass, it must not be able to overwrite that pass's state.
         outer = running_pass.get()
-        token = running_pass.set(outer if outer is not None and outer.turn.policy.actor is actor else None)
+        if outer is None or outer.turn.policy.actor is actor:
+            return fn(*args, **kwargs)
+        token = running_pass.set(None)
         try:
             return fn(*args, **kwargs)
         finally:
@@ -67,6 +69,7 @@ def _run(active: ActivePass, body: Callable[..., Any], args: tuple[Any, ...], kw
         try:
             active.target.arm()
             if active.interrupt is not None:
+                active.target.sent = active.interrupt
                 raise active.interrupt()
             for condition in active.turn.policy.conditions:
                 if not condition():

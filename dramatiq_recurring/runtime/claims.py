@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from enum import Enum, auto
 
@@ -15,6 +16,8 @@ from . import turns
 from .context import Context
 from .loop import logger
 from .turns import Turn
+
+_tickets = itertools.count(1)
 
 
 class Verdict(Enum):
@@ -41,6 +44,7 @@ class Claim(Edit):
         super().__init__(turn.keys, turn.seen)
         turn.seen = None
         self.context, self.turn = context, turn
+        self.ticket = next(_tickets)
         self._lead, self._patience = lead, patience
 
     def decide(self, records: list[Record], now: int) -> Sequence[Record]:
@@ -54,7 +58,7 @@ class Claim(Edit):
             self.not_before = emptied_at + max([ttl, *(longest.get(key, 0) for key in turn.policy.lease_keys)])
             if now < self.not_before:
                 return records
-        records = [self._freed(record, now) if record.hold else record for record in records]
+        records = [outcomes.expire(record, now) if record.hold else record for record in records]
         if turn.wakeup is None:
             return self._take(records, now, ttl)
 
@@ -77,13 +81,6 @@ class Claim(Edit):
                 self.verdict = Verdict.EARLY
         return [leases.leave(record, turn.name, now) for record in records]
 
-    def _freed(self, record: Record, now: int) -> Record:
-        hold = record.hold
-        if hold is not None and hold.ticket == self.turn.ticket and hold.worker == self.context.worker:
-            # This very claim, which landed though its reply was lost.
-            return replace(record, hold=None)
-        return outcomes.expire(record, now)
-
     def _take(self, records: list[Record], now: int, ttl: int) -> Sequence[Record]:
         name, run = self.turn.name, self.run
         contested = run is None or any(record.hold or record.waiters for record in records)
@@ -95,7 +92,7 @@ class Claim(Edit):
         started = max(now, run.due) if run else now
         hold = Hold(
             self.context.worker,
-            self.turn.ticket,
+            self.ticket,
             policy.actor.actor_name,
             run.occurrence if run else now,
             started,
@@ -141,6 +138,22 @@ class Claim(Edit):
         assert self.seen is not None
         for before, after in zip(self._before, self.seen, strict=True):
             report(before, after.record)
+
+
+class Withdraw(Edit):
+    """Undoes a claim that may have landed though its reply was lost. Left to expire, it would count as a lost pass."""
+
+    def __init__(self, claim: Claim) -> None:
+        super().__init__(claim.keys)
+        self._ours = claim.context.worker, claim.ticket
+
+    def decide(self, records: list[Record], now: int) -> Sequence[Record]:
+        return [
+            replace(record, hold=None, chain=record.chain and chains.unsent(chains.realign(record.chain, now), now))
+            if record.hold is not None and (record.hold.worker, record.hold.ticket) == self._ours
+            else record
+            for record in records
+        ]
 
 
 def _cause(chain: Chain | None, run: Run | None) -> Cause:

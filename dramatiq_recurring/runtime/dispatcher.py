@@ -97,7 +97,7 @@ class Dispatcher:
             return bool(self._ready) and self._clock.now() - self._ready[0][3].ready_at > _STRAIN
 
     def next_at(self) -> int | None:
-        """When `tick` next has something to do."""
+        """When `tick` next has something to do. Call it with the lock, unless there is only one thread."""
         return min((heap[0][0] for heap in (self._timers, self._early) if heap), default=None)
 
     def receive(self, message: MessageProxy) -> None:
@@ -243,7 +243,7 @@ class Dispatcher:
             if turn.line:
                 active.on_settled = self._settled
             if active.hold.started > now:
-                heappush(self._early, (active.hold.started, turn.ticket, active))
+                heappush(self._early, (active.hold.started, turn.number, active))
                 self._tick_by(active.hold.started)
             else:
                 self._claimed.append(active)
@@ -282,7 +282,7 @@ class Dispatcher:
         now = self._clock.now()
         if at <= now:
             return self._make_ready(turn, now)
-        heappush(self._timers, (at, turn.ticket, turn))
+        heappush(self._timers, (at, turn.number, turn))
         self._tick_by(at)
 
     def _tick_by(self, at: int) -> None:
@@ -291,12 +291,15 @@ class Dispatcher:
             self.loop.wake()
 
     def _make_ready(self, turn: Turn, now: int) -> None:
-        if turn.line and not self._lines.join(turn):
-            return
+        if turn.line:
+            if not self._lines.join(turn):
+                self._held.discard(_identity(turn))
+            if self._lines.first(turn.line) is not turn:
+                return
         turn.ready_at = now
         if self.idle and not self._ready:
             self.changed.notify()
-        heappush(self._ready, (turn.policy.actor.priority, turn.due, turn.ticket, turn))
+        heappush(self._ready, (turn.policy.actor.priority, turn.due, turn.number, turn))
 
     def _sweep(self, now: int) -> None:
         self._swept_at = now

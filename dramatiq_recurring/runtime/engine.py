@@ -44,8 +44,9 @@ class Engine:
         self._loops = [self.writer.loop, self.courier.loop]
         self._loops += [Loop(name, step, context.outage) for name, step in steps.items()]
         retries.divert(context.broker)
-        for policy, _ in context.plan.gated.values():
-            body.guard(policy.actor)
+        # Any actor may be given a chain at run time, or be called directly from another's pass.
+        for actor in context.plan.actors.values():
+            body.guard(actor)
 
     def dispatch_locally(self, lead: int = LEAD) -> Dispatcher:
         context = self.context

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Sequence
 
 from dramatiq.broker import MessageProxy
+from dramatiq.middleware import Shutdown
 
 from .. import payloads, telemetry
 from ..errors import BackendError, LeaseLost, PassCancelled
@@ -13,7 +14,7 @@ from ..records import Outcome
 from ..rules.outcomes import Ending
 from ..scope import current_scope
 from . import body
-from .claims import Claim, Verdict
+from .claims import Claim, Verdict, Withdraw
 from .context import Context
 from .courier import Courier
 from .holding import Finish
@@ -45,6 +46,8 @@ class Gate:
 
     def _won(self, claim: Claim) -> ActivePass | None:
         if not claim.done or claim.seen is None:
+            if claim.verdict is Verdict.START:
+                self._writer.submit(Withdraw(claim))
             claim.verdict = Verdict.WAIT
             return None
         claim.landed()
@@ -60,16 +63,14 @@ class Gate:
 
     def enter(self, active: ActivePass, message: MessageProxy) -> None:
         """Make `active` this thread's pass, and set the message up for it."""
-        turn, run, chain = active.turn, active.run, active.chain
-        active.message, active.thread, active.leave = message, threading.current_thread(), self.leave
+        turn, run = active.turn, active.run
+        active.message, active.leave = message, self.leave
         active.started = self._context.clock.now()
         current_scope.set(active)
         body.guard(turn.policy.actor)
         if run is None:
             for name, value in turn.policy.message_options.items():
                 message.options.setdefault(name, value)
-            if not turn.policy.retried and "max_retries" not in message.options:
-                message.options["max_retries"] = 0
         else:
             message.options.update(turn.policy.message_options)
             if turn.arguments or message.args or message.kwargs:
@@ -77,9 +78,14 @@ class Gate:
                 message.args, message.kwargs = payloads.load_arguments(turn.arguments)
         if not active.trusted():
             active.stop(LeaseLost)
-        if not active.recurring:
-            # An ordinary singleton stays in its sender's trace.
-            return
+        # An ordinary singleton stays in its sender's trace.
+        if active.recurring:
+            self._open_span(active)
+        # Last, since it lets the keeper warn under the span.
+        active.thread = threading.current_thread()
+
+    def _open_span(self, active: ActivePass) -> None:
+        turn, run, chain = active.turn, active.run, active.chain
         if run is not None and chain is not None and chain.spec.sequence:
             active.run_trace = run.trace or telemetry.start_run(chain.name)
         active.span = telemetry.start_pass(
@@ -101,7 +107,7 @@ class Gate:
             return
         active.close()
         outcome, error = active.outcome or Outcome.SKIPPED, active.error
-        if active.interrupt is LeaseLost and outcome is not Outcome.SUCCEEDED:
+        if (active.interrupt is LeaseLost and outcome is not Outcome.SUCCEEDED) or isinstance(error, Shutdown):
             outcome = Outcome.LOST
         retry_in = None if active.interrupt is PassCancelled else active.retry_in
         ending = Ending(outcome, active.started, self._context.clock.now(), _describe(error), retry_in, active.next_in)

@@ -21,6 +21,7 @@ from typing import Any
 import dramatiq.worker
 from dramatiq import Broker, Worker
 from dramatiq.broker import MessageProxy
+from dramatiq.brokers.stub import StubBroker
 from dramatiq.common import q_name
 
 from ..units import MILLISECOND, MINUTE
@@ -165,6 +166,9 @@ class _Parked:
     def settle(self) -> None:
         self.delivered.failed = self.message.failed
         self.delivered._exception = self.message._exception
+        if isinstance(broker := self.consumer.broker, StubBroker):
+            # Its `join` looks for failures only among the main queue's dead letters.
+            self.consumer.consumer.dead_letters = broker.dead_letters_by_queue[self.message.queue_name]
         self.consumer.post_process_message(self.delivered)
 
     def put_back(self) -> None:

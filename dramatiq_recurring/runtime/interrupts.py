@@ -14,11 +14,13 @@ _GEVENT = is_gevent_active()
 class Target:
     """An interrupt outside Dramatiq's `try` would kill the worker thread, so one is sent only while this is armed."""
 
-    __slots__ = ("_armed", "_lock")
+    __slots__ = ("_armed", "_lock", "sent")
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._armed: Any = None
+        #: The latest kind of interrupt, which isn't sent again: a second would land in the body's own clean-up.
+        self.sent: type[BaseException] | None = None
 
     def arm(self) -> None:
         if _GEVENT:
@@ -34,6 +36,9 @@ class Target:
         _deliver_pending()
 
     def interrupt(self, exception: type[BaseException]) -> None:
+        if self._armed is None or self.sent is exception:
+            return
+        self.sent = exception
         if _GEVENT:
             from gevent import get_hub
 
@@ -41,14 +46,12 @@ class Target:
             get_hub().loop.run_callback(self._throw, exception)
             return
         with self._lock:
-            thread, self._armed = self._armed, None
-            if thread is not None:
-                raise_thread_exception(thread, exception)
+            if self._armed is not None:
+                raise_thread_exception(self._armed, exception)
 
     def _throw(self, exception: type[BaseException]) -> None:
-        greenlet, self._armed = self._armed, None
-        if greenlet is not None:
-            greenlet.throw(exception)
+        if self._armed is not None:
+            self._armed.throw(exception)
 
 
 def _deliver_pending() -> None:

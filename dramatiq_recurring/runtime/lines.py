@@ -2,44 +2,45 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable
+from itertools import islice
 
 from .turns import Turn
 
 
 class Lines:
     def __init__(self) -> None:
-        self._lines: dict[tuple[str, ...], deque[Turn]] = {}
+        self._lines: dict[tuple[str, ...], OrderedDict[object, Turn]] = {}
 
     def __len__(self) -> int:
         return sum(map(len, tuple(self._lines.values())))
 
     def join(self, turn: Turn) -> bool:
-        """Whether it is first. The first stays in line until its pass has been recorded."""
-        line = self._lines.setdefault(turn.line, deque())
-        if not line or line[0] is not turn:
-            line.append(turn)
-        return line[0] is turn
+        """False if its chain is in line already. With two places, it would get two turns to every other's one."""
+        return self._lines.setdefault(turn.line, OrderedDict()).setdefault(_place(turn), turn) is turn
+
+    def first(self, line: tuple[str, ...]) -> Turn | None:
+        """It stays in line until its pass has been recorded."""
+        return next(iter(self._lines[line].values())) if line in self._lines else None
 
     def leave(self, turn: Turn) -> Turn | None:
-        """Remove the first, and give the next."""
-        line = self._lines.get(turn.line)
-        if not line or line[0] is not turn:
+        """If `turn` is first, remove it and give the next."""
+        if self.first(turn.line) is not turn:
             return None
-        line.popleft()
-        if line:
-            return line[0]
-        del self._lines[turn.line]
-        return None
+        line = self._lines[turn.line]
+        line.popitem(last=False)
+        if not line:
+            del self._lines[turn.line]
+        return self.first(turn.line)
 
     def evict(self, unwanted: Callable[[Turn], bool]) -> list[Turn]:
         """Remove and give those that are `unwanted`, other than the first of each line."""
-        evicted: list[Turn] = []
-        for line in self._lines.values():
-            first, *rest = line
-            if leaving := set(filter(unwanted, rest)):
-                evicted += [turn for turn in rest if turn in leaving]
-                line.clear()
-                line.extend([first, *(turn for turn in rest if turn not in leaving)])
+        evicted = [turn for line in self._lines.values() for turn in islice(line.values(), 1, None) if unwanted(turn)]
+        for turn in evicted:
+            del self._lines[turn.line][_place(turn)]
         return evicted
+
+
+def _place(turn: Turn) -> object:
+    return (turn.name, turn.policy.actor.actor_name) if turn.wakeup else turn.number

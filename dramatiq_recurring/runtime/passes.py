@@ -65,7 +65,7 @@ class ActivePass(Scope):
         """Interrupt the body, unless that has been done. A lost lease outranks a cancellation."""
         if self.interrupt is not LeaseLost:
             self.interrupt = interrupt
-        self.target.interrupt(interrupt)
+        self.target.interrupt(self.interrupt)
 
     def trusted(self) -> bool:
         return self.interrupt is not LeaseLost and self.context.clock.latest() < leases.trusted_until(self.hold)

@@ -6,7 +6,7 @@ from typing import Any
 
 from dramatiq import Broker, Message, Retry
 from dramatiq.broker import MessageProxy
-from dramatiq.middleware import Retries
+from dramatiq.middleware import Retries, Shutdown
 
 from ..errors import LeaseLost, PassCancelled
 from ..scope import current_scope
@@ -43,10 +43,17 @@ def _diverted(hook: Any) -> Any:
         broker: Broker, message: MessageProxy, *, result: object = None, exception: BaseException | None = None
     ) -> None:
         if exception is None or OPTION not in message.options:
-            hook(broker, message, result=result, exception=exception)
+            if isinstance(exception, PassCancelled):
+                message.fail()
+            else:
+                hook(broker, message, result=result, exception=exception)
             return
         active = current_scope.get()
-        if not isinstance(active, ActivePass) or active.run is None or isinstance(exception, LeaseLost | PassCancelled):
+        if (
+            not isinstance(active, ActivePass)
+            or active.run is None
+            or isinstance(exception, LeaseLost | PassCancelled | Shutdown)
+        ):
             return
         retried = active.turn.policy.retried or isinstance(exception, Retry)
         options = {"retries": active.run.attempts - active.run.losses} | ({} if retried else {"max_retries": 0})

@@ -30,7 +30,7 @@ OPTION = "dramatiq_recurring"
 #: The actor option that declares a chain.
 SCHEDULE_OPTION = "recurring"
 
-_tickets = itertools.count(1)
+_numbers = itertools.count(1)
 
 
 class Wakeup(Frozen, frozen=True):
@@ -63,11 +63,11 @@ class Turn:
         "line",
         "message",
         "name",
+        "number",
         "parked",
         "policy",
         "ready_at",
         "seen",
-        "ticket",
         "wakeup",
     )
 
@@ -80,7 +80,8 @@ class Turn:
         self.keys = chain_keys + policy.lease_keys
         self.due = self.ready_at = due
         self.wakeup = wakeup
-        self.ticket = next(_tickets)
+        #: Breaks ties, first come first served.
+        self.number = next(_numbers)
         self.arguments = ""
         #: The successor as the broker delivered it, if it did. Other middleware may have added to it.
         self.message: MessageProxy | None = None

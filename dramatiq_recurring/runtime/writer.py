@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import deque
-from itertools import islice
 
 from msgspec.structs import replace
 
@@ -43,7 +42,7 @@ class Writer:
 
     def step(self) -> float:
         batch = self._batch
-        for _ in islice(range(len(self._queue)), BATCH - len(batch)):
+        for _ in range(min(len(self._queue), BATCH - len(batch))):
             batch.append(self._queue[0])
             self._queue.popleft()
         try:

@@ -25,7 +25,7 @@ DRAMATIQ_BROKER = {
         "dramatiq.middleware.Retries",
         "django_dramatiq.middleware.DbConnectionsMiddleware",
         "django_dramatiq.middleware.AdminMiddleware",
-        "dramatiq_recurring.django.Recurring",
+        "dramatiq_recurring.Recurring",
     ],
 }
 
