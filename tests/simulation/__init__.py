@@ -1,0 +1,1 @@
+"""A fleet of real workers in simulated time, whose threads interleave at every call to the backend."""
