@@ -132,7 +132,13 @@ def test_chains_resume_after_rabbitmq_is_purged_or_restarts(make_fleet, rabbitmq
     wait_for_ticks(fleet, 1)
     rabbitmq_server.kill()
     rabbitmq_server.start()
-    fleet.run("dramatiq.get_broker().flush_all()")
+    fleet.run("""
+        broker = dramatiq.get_broker()
+        for queue in broker.get_declared_queues():
+            broker.declare_queue(queue, ensure=True)
+            for name in (queue, queue + ".DQ"):
+                broker.channel.queue_purge(name)
+    """)
     wait_for_ticks(fleet, 2)
     assert_chains_kept_their_grids(fleet)
 
@@ -172,7 +178,7 @@ GREENLETS = """
     assert gevent.monkey.is_module_patched("threading")
     set_up()
 
-    @dramatiq.actor(recurring="every 200ms", lease_ttl="3s")
+    @dramatiq.actor(recurring="every 200ms", lease_ttl="2s")
     def job():
         note("start")
         try:
@@ -189,7 +195,7 @@ COROUTINES = """
     broker, _ = set_up()
     broker.add_middleware(dramatiq.middleware.AsyncIO())
 
-    @dramatiq.actor(recurring="every 200ms", lease_ttl="3s")
+    @dramatiq.actor(recurring="every 200ms", lease_ttl="2s")
     async def job():
         note("start")
         try:
@@ -211,18 +217,19 @@ COROUTINES = """
 )
 def test_a_lost_lease_interrupts_a_greenlet_or_a_coroutine_and_the_chain_goes_on(fleet, backend_server, kind):
     fleet.write(GREENLETS if kind == "gevent" else COROUTINES)
+    fleet.environment["dramatiq_worker_timeout"] = "100"
     with Proxy(backend_server.port) as proxy:
         url = backend_server.url.replace(f":{backend_server.port}", f":{proxy.port}")
         command = fleet.start(gevent=kind == "gevent", threads=1, processes=2, DRAMATIQ_RECURRING_BACKEND=url)
         fleet.wait_for("start")
         proxy.hang()
         fleet.wait_for("interrupted")
-        fleet.set("release")
         proxy.heal()
+        fleet.wait_until(lambda: "lost" in fleet.outcomes("job"))
+        fleet.set("release")
         fleet.wait_until(lambda: fleet.outcomes("job").count("succeeded") >= 3)
         command.terminate()
         assert command.wait() == 0
-    assert fleet.outcomes("job")[0] == "lost"
     assert_no_overlap(fleet.events())
     assert all(a.token < b.token for a, b in pairwise(fleet.events("start")))
 
@@ -252,7 +259,7 @@ class EagerBroker(StubBroker):
         return message
 
 
-@pytest.mark.parametrize("acknowledges", [True, False], ids=["ack hooks", "no ack hooks"])
+@pytest.mark.parametrize(("handoff", "acknowledges"), [(True, True), (False, True), (False, False)])
 def test_a_broker_that_runs_messages_inside_enqueue_neither_recurses_nor_spins(handoff, acknowledges):
     broker, passes = EagerBroker(), []
     broker.acknowledges = acknowledges

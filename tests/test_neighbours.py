@@ -26,10 +26,11 @@ def fleet(make_fleet, redis_server, handoff):
     return fleet
 
 
-@pytest.fixture(params=["first", "last"])
-def placed(request, fleet):
+@pytest.fixture
+def placed(handoff):
     """Gives the source that adds some middleware to a broker, with ours before or after all the rest."""
-    order = "[recurring, *others]" if request.param == "first" else "[*others, recurring]"
+    # Without the hand-off ours skips messages, which matters most to middleware that stands behind it.
+    order = "[*others, recurring]" if handoff else "[recurring, *others]"
     return lambda middleware: (
         f"""
         from dramatiq.middleware import AsyncIO, CurrentMessage, Shutdown, default_middleware
@@ -55,7 +56,7 @@ def test_results_callbacks_pipelines_age_limit_asyncio_and_shutdown_notification
         def failed(message, error):
             note("failed", actor=message["actor_name"], error=error["type"])
 
-        @dramatiq.actor(recurring="every 2s", store_results=True, on_success="succeeded", max_age=1800)
+        @dramatiq.actor(recurring="every 1600ms", store_results=True, on_success="succeeded", max_age=1500)
         async def report():
             note("report", message=CurrentMessage.get_current_message().encode().decode())
             return current_pass().token
