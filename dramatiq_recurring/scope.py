@@ -43,5 +43,5 @@ current_scope: ContextVar[Scope | None] = ContextVar("dramatiq_recurring.scope",
 
 def close_thread_connections() -> None:
     """Close the database connections that Django opened for this thread, which it does only for requests."""
-    if "django.db" in sys.modules:
+    if "django.db" in sys.modules and sys.modules["django.conf"].settings.configured:
         sys.modules["django.db"].connections.close_all()

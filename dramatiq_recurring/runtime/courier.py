@@ -22,7 +22,9 @@ from .writer import Writer
 NEAR = 1500 * MILLISECOND
 #: How long a delay queue may deliver no successor before a revival is put down to it.
 _SILENCE = 10 * SECOND
+#: A worker whose passes wait this long for a thread sends on a share of its fast chains. Sending costs it time too.
 _SHED_AFTER = 100 * MILLISECOND
+_MOST_SHED = 1 / 8
 
 
 class Local(Protocol):
@@ -73,7 +75,7 @@ class Courier:
             return revived and now - self.heard.get(queue, 0) > _SILENCE
         # Fast chains would otherwise stay for good with whichever process had them first, however busy it is.
         waited = after.started - after.turn.ready_at if after is not None and not turn.line else 0
-        return waited < _SHED_AFTER or random.random() > min(waited / (4 * SECOND), 0.5)
+        return waited < _SHED_AFTER or random.random() > min(waited / (4 * SECOND), _MOST_SHED)
 
     def step(self) -> float:
         self._sending = True

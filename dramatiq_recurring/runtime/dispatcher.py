@@ -37,6 +37,10 @@ _STRAIN = 500 * MILLISECOND
 #: A thread returns to the worker this often, to see to ordinary messages, pausing and shutdown.
 _SLICE = 20 * MILLISECOND
 _TICK = 50 * MILLISECOND
+#: With more than `_STREAM` claims about to start, the timer releases them in groups, this far apart.
+_BUSY_TICK = 4 * MILLISECOND
+_STREAM = 25
+_INSTANT = MILLISECOND // 2
 _POLL = (2 * MILLISECOND, 250 * MILLISECOND)
 _PLACE_KEPT = 2 * SECOND
 #: The first in line has a place among the lease's waiters to lose, so it stays at least this long.
@@ -144,7 +148,9 @@ class Dispatcher:
                 self._sweep(now)
             if self.idle and self.priority() is not None:
                 self.changed.notify()
-            self._tick_at = min(self.next_at() or now + _TICK, now + _TICK)
+            self._tick_at = min(self.next_at() or now + _TICK, now + (_BUSY_TICK if self._claimed else _TICK))
+            if len(self._early) > _STREAM:
+                self._tick_at = max(self._tick_at, now + _BUSY_TICK)
             return (self._tick_at - now) / SECOND
 
     def work(self) -> None:
@@ -159,11 +165,11 @@ class Dispatcher:
                     return
                 began = self._clock.monotonic()
                 continue
+            actor = active.hold.step
             if self.idle and (self._claimed or self._ready):
-                with self.changed:
-                    self.changed.notify()
+                self._call_for_help(actor)
             self._run(active)
-            ended, actor = self._clock.monotonic(), active.hold.step
+            ended = self._clock.monotonic()
             cost = min(ended - began, 10 * _BRIEF)
             self._costs[actor] = 0.9 * self._costs.get(actor, cost) + 0.1 * cost
             began = ended
@@ -181,6 +187,15 @@ class Dispatcher:
     def unpark(self, unwanted: Callable[[Parked], bool]) -> list[Turn]:
         with self.changed:
             return self._remove(lambda turn: turn.parked is not None and unwanted(turn.parked))
+
+    def _call_for_help(self, actor: str) -> None:
+        """Wake another thread. Behind a pass that is over sooner than a thread wakes, only if it turns out not to be."""
+        if self._costs.get(actor, _BRIEF) > _INSTANT:
+            with self.changed:
+                self.changed.notify()
+        elif self._tick_at > (soon := self._clock.now() + _BUSY_TICK):
+            with self.changed:
+                self._tick_by(soon)
 
     def _run(self, active: ActivePass) -> None:
         turn = active.turn

@@ -122,7 +122,8 @@ class Gate:
     def release(self, active: ActivePass, ending: Ending | None = None) -> None:
         """With no `ending`, give back a claim whose pass never began."""
         active.ended = True
-        self._writer.submit(Finish(active, ending, self._courier.deliver))
+        awaited = bool(active.turn.line) or (active.chain is not None and active.chain.spec.sequence)
+        self._writer.submit(Finish(active, ending, self._courier.deliver), urgent=awaited)
         self._keeper.passes.discard(active)
 
 
