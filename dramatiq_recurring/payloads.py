@@ -10,6 +10,7 @@ from typing import Any
 STATE_LIMIT = 64 * 1024
 ARGUMENTS_LIMIT = 16 * 1024
 
+_decoder = json.JSONDecoder()
 _encoder = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
 
 
@@ -49,5 +50,5 @@ def dump_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
 def load_arguments(text: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if not text:
         return (), {}
-    args, kwargs = json.loads(text)
+    args, kwargs = _decoder.raw_decode(text)[0]
     return tuple(args), kwargs

@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple
 
 import msgspec
 
@@ -14,7 +13,7 @@ from . import records
 from .backends.base import Backend, Row, Write
 from .clock import Clock
 from .errors import BackendError
-from .records import BLANK, FLEET_KEY, Entry, Fleet, Record, Unreadable
+from .records import BLANK, FLEET_KEY, Entry, Fleet, Frozen, Record, Unreadable
 from .rules import chains, leases, outcomes
 
 BATCH = 500
@@ -22,7 +21,7 @@ BATCH = 500
 _PATIENCE = 5.0
 
 
-class Snapshot(NamedTuple):
+class Snapshot(Frozen, frozen=True):
     version: str
     record: Record
     #: Why the stored data can't be read, if it can't.
@@ -57,7 +56,7 @@ class Apply(Edit):
     """An edit of one record by a function."""
 
     def __init__(self, key: str, rule: Callable[[Record, int], Record], seen: Snapshot | None = None) -> None:
-        super().__init__((key,), seen and (seen,))
+        super().__init__((key,), (seen,) if seen else None)
         self.rule = rule
 
     def decide(self, records: list[Record], now: int) -> Sequence[Record]:
@@ -146,7 +145,8 @@ class Store:
             for (edit, after), landed in zip(writers, made, strict=True):
                 if landed:
                     edit.seen, edit.done = after, True
-                    self._watch(edit.keys[0], after[0].record)
+                    if self.watched:
+                        self._watch(edit.keys[0], after[0].record)
                 else:
                     again.append(edit)
         return again
@@ -155,16 +155,18 @@ class Store:
         self, edit: Edit, seen: Sequence[Snapshot], now: int, version: str
     ) -> tuple[list[Write], list[Snapshot]]:
         edit.flaw = None
-        for key, snapshot in zip(edit.keys, seen, strict=True):
+        current: list[Record] = []
+        for snapshot in seen:
             if snapshot.flaw:
-                edit.flaw = key, snapshot.flaw
+                edit.flaw = edit.keys[len(current)], snapshot.flaw
                 return [], []
+            current.append(snapshot.record)
         writes, after = [], []
         try:
-            decided = edit.decide([snapshot.record for snapshot in seen], now)
-            for key, snapshot, record in zip(edit.keys, seen, decided, strict=True):
+            for position, record in enumerate(edit.decide(current, now)):
+                snapshot = seen[position]
                 if record is not snapshot.record:
-                    write = _write(key, snapshot, record)
+                    write = _write(edit.keys[position], snapshot, record)
                     writes.append(write)
                     snapshot = Snapshot(version, record) if write.data else MISSING
                 after.append(snapshot)

@@ -5,7 +5,7 @@
 -- All records share one hash, so an eviction takes all or none and workers can tell. The index can be rebuilt from
 -- them, and has the member WHOLE unless it needs to be.
 --
--- ARGV[1] names a function below and ARGV[2] is its arguments in JSON. Times stay text: Lua prints only 14 digits.
+-- ARGV[1] names a function below and ARGV[2] is its arguments in MessagePack. Times stay text: Lua prints only 14 digits.
 local records, index, history = KEYS[1], KEYS[2], KEYS[3]
 local WHOLE = "!"
 local commands = {}
@@ -101,6 +101,6 @@ function commands.reindex(cursor)
   return page[1]
 end
 
-local result = commands[ARGV[1]](unpack(cjson.decode(ARGV[2])))
+local result = commands[ARGV[1]](unpack(cmsgpack.unpack(ARGV[2])))
 local time = redis.call("TIME")
 return {time[1], time[2], result}

@@ -85,7 +85,7 @@ class RedisBackend(Backend):
     def _call(self, command: str, *args: object) -> tuple[int, Any]:
         keys = [self._key("records"), self._key("index"), self._key("history:")]
         with self._errors():
-            seconds, microseconds, result = self._script(keys, [command, msgspec.json.encode(args)])
+            seconds, microseconds, result = self._script(keys, [command, msgspec.msgpack.encode(args)])
         return int(seconds) * 1_000_000 + int(microseconds), result
 
     @contextmanager

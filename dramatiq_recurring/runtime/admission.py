@@ -13,6 +13,7 @@ from typing import NoReturn
 from dramatiq.broker import MessageProxy
 from dramatiq.middleware import Middleware, SkipMessage, TimeLimit
 
+from .. import payloads
 from ..records import Outcome
 from ..scope import current_scope
 from ..units import MILLISECOND, SECOND
@@ -70,6 +71,9 @@ class Admission:
         [active] = self._gate.claim([claim])
         if active is not None:
             context.clock.sleep_until(active.hold.started)
+            if successor:
+                # They may have changed since it was sent.
+                message.args, message.kwargs = payloads.load_arguments(turn.arguments)
             self._gate.enter(active, message)
             self._restart_time_limit(message)
             return None

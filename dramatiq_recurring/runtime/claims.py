@@ -49,7 +49,7 @@ class Claim(Edit):
 
     def decide(self, records: list[Record], now: int) -> Sequence[Record]:
         turn, emptied_at = self.turn, self.context.store.emptied_at
-        self.verdict, self.run, self.successor, self._before = Verdict.WAIT, None, None, records
+        self.verdict, self.run, self.successor, self._before = Verdict.WAIT, None, None, tuple(records)
         chain = records[0].chain
         ttl = turn.policy.lease_ttl or leases.default_ttl(chain.spec.schedule if chain else None)
         if emptied_at:
@@ -58,9 +58,11 @@ class Claim(Edit):
             self.not_before = emptied_at + max([ttl, *(longest.get(key, 0) for key in turn.policy.lease_keys)])
             if now < self.not_before:
                 return records
-        records = [outcomes.expire(record, now) if record.hold else record for record in records]
+        contested = turn.wakeup is None or len(records) > 1 or records[0].hold is not None or bool(records[0].waiters)
+        if contested:
+            records = [outcomes.expire(record, now) for record in records]
         if turn.wakeup is None:
-            return self._take(records, now, ttl)
+            return self._take(records, now, ttl, contested)
 
         record = records[0]
         chain = record.chain
@@ -72,7 +74,7 @@ class Claim(Edit):
             if run is not None and ours and run.due <= now + self._lead:
                 self.run = run
                 records[0] = record if caught_up is chain else replace(record, chain=caught_up)
-                return self._take(records, now, ttl)
+                return self._take(records, now, ttl, contested)
             if caught_up is not chain:
                 records[0], self.successor = turns.successor(
                     self.context, self.keys[0], record, replace(caught_up, copies=0), now
@@ -81,9 +83,8 @@ class Claim(Edit):
                 self.verdict = Verdict.EARLY
         return [leases.leave(record, turn.name, now) for record in records]
 
-    def _take(self, records: list[Record], now: int, ttl: int) -> Sequence[Record]:
+    def _take(self, records: list[Record], now: int, ttl: int, contested: bool) -> Sequence[Record]:
         name, run = self.turn.name, self.run
-        contested = run is None or any(record.hold or record.waiters for record in records)
         if contested and (waiting := self._wait(records, now)) is not None:
             self.verdict = Verdict.WAIT
             return waiting
@@ -136,8 +137,8 @@ class Claim(Edit):
             self.verdict = Verdict.DROP if self.turn.wakeup else Verdict.WAIT
             return
         assert self.seen is not None
-        for before, after in zip(self._before, self.seen, strict=True):
-            report(before, after.record)
+        for position, before in enumerate(self._before):
+            report(before, self.seen[position].record)
 
 
 class Withdraw(Edit):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import socket
+import uuid
 from collections.abc import Collection
 
 from dramatiq import Broker
@@ -30,7 +32,12 @@ class Context:
         self.worker = f"{socket.gethostname()}:{os.getpid()}:{os.urandom(3).hex()}"
         self.outage = Outage("backend", "no recurring or singleton pass can start")
         self._queues = queues
+        self._id_prefix, self._ids = str(uuid.uuid4())[:-12], itertools.count()
         self._flaws: set[tuple[str, str]] = set()
+
+    def message_id(self) -> str:
+        """A UUID. `uuid4` gives up the GIL, which on a busy worker costs more than the rest of a pass."""
+        return f"{self._id_prefix}{next(self._ids):012x}"
 
     def consumes(self, queue: str) -> bool:
         return not self._queues or queue in self._queues

@@ -101,7 +101,7 @@ class Courier:
                     wait = max(turn.due - context.clock.now(), 0)
                     # The hand-off watches the delay queue, where even overdue work waits behind no backlog.
                     delay = wait // MILLISECOND + 1 if wait or self.local is not None else None
-                    context.broker.enqueue(turns.to_message(turn, wait), delay=delay)
+                    context.broker.enqueue(turns.to_message(context, turn, wait), delay=delay)
                     if isinstance(inline := current_scope.get(), ActivePass) and inline.leave is not None:
                         # A test broker has run it inside `enqueue`, and will never acknowledge it.
                         inline.leave(inline)

@@ -201,7 +201,7 @@ class Dispatcher:
         turn = active.turn
         parked, turn.parked = turn.parked, None
         try:
-            message = parked.message if parked else MessageProxy(turns.to_message(turn))
+            message = parked.message if parked else MessageProxy(turns.to_message(self._context, turn))
             self._gate.enter(active, message)
             self._process(message, parked)
         except Exception as error:

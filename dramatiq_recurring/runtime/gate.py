@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dramatiq.broker import MessageProxy
 from dramatiq.middleware import Shutdown
 
-from .. import payloads, telemetry
+from .. import telemetry
 from ..errors import BackendError, LeaseLost, PassCancelled
 from ..records import Outcome
 from ..rules.outcomes import Ending
@@ -73,9 +73,6 @@ class Gate:
                 message.options.setdefault(name, value)
         else:
             message.options.update(turn.policy.message_options)
-            if turn.arguments or message.args or message.kwargs:
-                # They may have changed since the successor was sent.
-                message.args, message.kwargs = payloads.load_arguments(turn.arguments)
         if not active.trusted():
             active.stop(LeaseLost)
         # An ordinary singleton stays in its sender's trace.

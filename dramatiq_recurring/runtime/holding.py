@@ -25,10 +25,10 @@ class _Fenced(Edit):
     def reasserted(self, records: list[Record]) -> list[Record]:
         """A stored token lower than ours means that the backend has lost our claim, not that someone has taken it."""
         token = self.active.token
-        return [
-            known.record if record.token < token else record
-            for record, known in zip(records, self.active.seen, strict=True)
-        ]
+        for position, record in enumerate(records):
+            if record.token < token:
+                records[position] = self.active.seen[position].record
+        return records
 
 
 class Renew(_Fenced):
@@ -92,13 +92,16 @@ class Finish(_Fenced):
         removed = records[0] is BLANK and active.context.store.emptied_at < active.hold.started
         if active.interrupt is not LeaseLost and not removed:
             records = self.reasserted(records)
-        ours = [leases.holds(record, active.token) for record in records]
-        hold, chain = records[0].hold, records[0].chain
-        freed = [replace(record, hold=None) if mine else record for record, mine in zip(records, ours, strict=True)]
-        if not ours[0] or hold is None or chain is None:
+        own, freed, held_all = records[0], [], True
+        for record in records:
+            held = leases.holds(record, active.token)
+            held_all &= held
+            freed.append(replace(record, hold=None) if held else record)
+        hold, chain = own.hold, own.chain
+        if freed[0] is own or hold is None or chain is None:
             return freed
         if ending is not None:
-            if not all(ours):
+            if not held_all:
                 ending = replace(ending, outcome=Outcome.LOST)
             self._recorded = chain = outcomes.settle(chain, active.annotated(hold), ending)
         if active.run is None:

@@ -132,13 +132,13 @@ def successor(
     return replace(record, chain=sent), turn
 
 
-def to_message(turn: Turn, delay: int = 0) -> Message[Any]:
+def to_message(context: Context, turn: Turn, delay: int = 0) -> Message[Any]:
     """Stamped with the time that it falls due, because `AgeLimit` would count its delay as age."""
     actor = turn.policy.actor
     args, kwargs = payloads.load_arguments(turn.arguments)
     timestamp = time.time_ns() // 1_000_000 + delay // MILLISECOND
     if turn.message is None:
         options = {OPTION: msgspec.to_builtins(turn.wakeup)}
-        return Message(actor.queue_name, actor.actor_name, args, kwargs, options, message_timestamp=timestamp)
+        return Message(actor.queue_name, actor.actor_name, args, kwargs, options, context.message_id(), timestamp)
     options = {name: value for name, value in turn.message.options.items() if name != "eta"}
     return Message(actor.queue_name, actor.actor_name, args, kwargs, options, turn.message.message_id, timestamp)
