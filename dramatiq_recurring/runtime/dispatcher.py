@@ -274,7 +274,7 @@ class Dispatcher:
         else:
             if not claim.done:
                 self._claim_after = now + _POLL[1]
-            pause = min(max((now - claim.since) // 4, _POLL[0]), _POLL[1])
+            pause = min(max((now - claim.since) // 10, _POLL[0]), _POLL[1])
             self._arm(turn, max(now + pause, min(claim.not_before, now + _FIRST_STAYS)))
 
     def _settled(self, active: ActivePass) -> None:
