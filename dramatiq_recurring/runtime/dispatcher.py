@@ -142,8 +142,7 @@ class Dispatcher:
                         later.append(entry)
                 for entry in later:
                     heappush(timers, entry)
-            while self._early and self._early[0][0] <= now:
-                self._claimed.append(heappop(self._early)[2])
+            self._release_early(now)
             if now - self._swept_at >= _TICK:
                 self._sweep(now)
             if self.idle and self.priority() is not None:
@@ -152,6 +151,13 @@ class Dispatcher:
             if len(self._early) > _STREAM:
                 self._tick_at = max(self._tick_at, now + _BUSY_TICK)
             return (self._tick_at - now) / SECOND
+
+    def wait(self, timeout: float) -> None:
+        """Rest an idle thread, which holds `changed`. It wakes for an early claim itself, sooner than if told."""
+        if 0 < len(self._early) <= _STREAM:
+            timeout = min(timeout, (self._early[0][0] - self._clock.now()) / SECOND)
+        if not self.changed.wait(timeout):
+            self._release_early(self._clock.now())
 
     def work(self) -> None:
         """Run passes on the calling thread, for a short while."""
@@ -187,6 +193,10 @@ class Dispatcher:
     def unpark(self, unwanted: Callable[[Parked], bool]) -> list[Turn]:
         with self.changed:
             return self._remove(lambda turn: turn.parked is not None and unwanted(turn.parked))
+
+    def _release_early(self, now: int) -> None:
+        while self._early and self._early[0][0] <= now:
+            self._claimed.append(heappop(self._early)[2])
 
     def _call_for_help(self, actor: str) -> None:
         """Wake another thread. Behind a pass that is over sooner than a thread wakes, only if it turns out not to be."""

@@ -130,7 +130,7 @@ class SharedQueue:
                 dispatcher.idle += 1
                 try:
                     if not inner.queue and dispatcher.priority() is None:
-                        self._changed.wait(timeout)
+                        dispatcher.wait(timeout)
                 finally:
                     dispatcher.idle -= 1
         self._visited = began = time.monotonic()

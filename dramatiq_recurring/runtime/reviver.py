@@ -24,7 +24,7 @@ _PERIOD = 0.9
 #: A worker whose threads are behind leaves ripe chains this long for others, and then takes them so that none starves.
 _LEFT_FOR_OTHERS = 5 * SECOND
 #: With this many successors in memory, a worker leaves the rest in the backend until they are due.
-_CROWD = 10_000
+_CROWD = 4000
 
 
 class Reviver:
