@@ -13,7 +13,7 @@ from .options import suggest
 from .records import CHAIN_PREFIX, LEASE_PREFIX, MANIFEST_PREFIX, Chain, Record, chain_key, escape
 from .rules import chains, fleet
 from .status import ChainStatus, PastPass
-from .store import Apply, Snapshot, Store
+from .store import NONSENSE, Apply, Snapshot, Store
 
 REASON_LIMIT = 1000
 #: Comparing a wrong name with every chain's would take longer than it is worth.
@@ -48,7 +48,10 @@ class Control:
                 found[name] = status.unreadable(name, snapshot.flaw, now)
             elif (chain := snapshot.record.chain) is not None:
                 orphaned = declarations.orphaned(chain)
-                found[chain.name] = status.describe(snapshot.record, chain, now, orphaned=orphaned, holders=holders)
+                try:
+                    found[chain.name] = status.describe(snapshot.record, chain, now, orphaned=orphaned, holders=holders)
+                except NONSENSE as error:
+                    found[chain.name] = status.unreadable(chain.name, f"it is corrupt ({error!r})", now)
         return [found[name] for name in sorted(found)]
 
     def history(self, name: str) -> list[PastPass]:

@@ -17,6 +17,8 @@ from .records import BLANK, FLEET_KEY, Entry, Fleet, Frozen, Record, Unreadable
 from .rules import chains, leases, outcomes
 
 BATCH = 500
+#: What rules raise on a record that is well formed but makes no sense. It must not stop the others.
+NONSENSE = (ValueError, LookupError, ArithmeticError, TypeError)
 #: Seconds that an edit may go on losing races.
 _PATIENCE = 5.0
 
@@ -49,7 +51,7 @@ class Edit:
         raise NotImplementedError
 
     def landed(self) -> None:
-        """Act on the last decision. Called once, by whoever ran the edit in the background."""
+        """Act on the last decision, once it is done."""
 
 
 class Apply(Edit):
@@ -115,6 +117,15 @@ class Store:
                 if time.monotonic() > deadline:
                     raise BackendError(f"Too many writers are competing for {pending[0].keys[0]}")
 
+    def carry_out(self, edits: Sequence[Edit]) -> None:
+        """`update`, and then tell each edit that is done, even if others are not."""
+        try:
+            self.update(edits)
+        finally:
+            for edit in edits:
+                if edit.done:
+                    edit.landed()
+
     def _attempt(self, edits: Sequence[Edit]) -> list[Edit]:
         unseen = {key for edit in edits if edit.seen is None for key in edit.keys}
         found = self.read(unseen) if unseen else {}
@@ -170,8 +181,7 @@ class Store:
                     writes.append(write)
                     snapshot = Snapshot(version, record) if write.data else MISSING
                 after.append(snapshot)
-        except (ValueError, LookupError, ArithmeticError, TypeError) as error:
-            # Well-formed JSON can still hold nonsense, which must not stop the rest of the batch.
+        except NONSENSE as error:
             edit.flaw = edit.keys[0], f"it is corrupt ({error!r})"
             return [], []
         return writes, after

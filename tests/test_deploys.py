@@ -175,3 +175,18 @@ def test_a_new_interval_counts_from_the_last_occurrence_and_not_from_a_trigger(q
     world.advance("1m")
     world.boot(ticking(world, "every 12h", ran))
     assert world.status("tick").next_at.hour == 12
+
+
+def test_a_record_that_makes_no_sense_stops_no_other_chain(world, caplog):
+    ran = []
+    app = ticking(world, "every 5s", ran)
+    app.actor(lambda: ran.append("broken"), actor_name="broken")
+    world.boot(app)
+    app.recurring.schedule("broken", "every 5s")
+    [(key, version, data)] = world.backend.read(["chain:broken"])[1]
+    nonsense = data.decode().replace("every 5s", "whenever").replace('"since"', '"recent":"!","since"')
+    world.backend.commit("theirs", [[Write(key, version, nonsense, "stored:broken", 0)]])
+    world.advance("20s")
+    assert ran == [0, 5, 10, 15, 20]
+    assert "chain:broken is left alone" in caplog.text
+    assert [status.problems for status in world.control.status()] == [("unreadable",), ()]

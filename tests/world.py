@@ -1,4 +1,4 @@
-"""A fleet of manual workers. Each has a broker object and middleware of its own, as a process would, on shared queues."""
+"""A fleet of manual workers. Each has its own broker object and middleware, as a process would, on shared queues."""
 
 from contextlib import contextmanager
 from datetime import datetime

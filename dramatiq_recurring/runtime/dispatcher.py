@@ -199,7 +199,7 @@ class Dispatcher:
             self._claimed.append(heappop(self._early)[2])
 
     def _call_for_help(self, actor: str) -> None:
-        """Wake another thread. Behind a pass that is over sooner than a thread wakes, only if it turns out not to be."""
+        """Wake another thread. Behind a pass that should be over sooner than that, only if it turns out not to be."""
         if self._costs.get(actor, _BRIEF) > _INSTANT:
             with self.changed:
                 self.changed.notify()

@@ -27,12 +27,7 @@ class Keeper:
         if any(value >= 1 for value in urgency.values()):
             # Those that are half way go along, so that passes come to share one call.
             renewals = [Renew(active) for active, value in urgency.items() if value >= 0.5]
-            try:
-                self._context.store.update(renewals)
-            finally:
-                for renewal in renewals:
-                    if renewal.done:
-                        renewal.landed()
+            self._context.store.carry_out(renewals)
         return _TICK
 
     def guard(self) -> float:

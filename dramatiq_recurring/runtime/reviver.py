@@ -53,15 +53,8 @@ class Reviver:
         ripe.pop(FLEET_KEY, None)
         announcer.step()
         pace = context.pace if self.holding() < _CROWD else context.pace._replace(horizon=NEAR)
-        visits = [_Visit(context, announcer, pace, key, snapshot) for key, snapshot in ripe.items()]
-        try:
-            context.store.update(visits)
-        finally:
-            for visit in visits:
-                if visit.done:
-                    visit.landed()
-                    if visit.successor is not None:
-                        self._courier.deliver(visit.successor)
+        visits = [_Visit(context, announcer, self._courier, pace, key, snapshot) for key, snapshot in ripe.items()]
+        context.store.carry_out(visits)
         # They stay at the head of the index, so the next page must reach past them.
         self._left_alone = sum(visit.foreign or visit.flaw is not None for visit in visits)
         if len(visits) >= limit:
@@ -74,9 +67,11 @@ class _Visit(Edit):
     #: Another live worker declares it, and this one doesn't.
     foreign = False
 
-    def __init__(self, context: Context, announcer: Announcer, pace: chains.Pace, key: str, snapshot: Snapshot) -> None:
+    def __init__(
+        self, context: Context, announcer: Announcer, courier: Courier, pace: chains.Pace, key: str, snapshot: Snapshot
+    ) -> None:
         super().__init__((key,), (snapshot,))
-        self._context, self._announcer, self._pace = context, announcer, pace
+        self._context, self._announcer, self._courier, self._pace = context, announcer, courier, pace
         self._before = snapshot.record
 
     def decide(self, records: list[Record], now: int) -> Sequence[Record]:
@@ -97,7 +92,6 @@ class _Visit(Edit):
 
     def landed(self) -> None:
         if self.flaw is not None:
-            self.successor = None
             return self._context.report_flaw(*self.flaw)
         assert self.seen is not None
         before, successor = self._before, self.successor
@@ -110,4 +104,4 @@ class _Visit(Edit):
             if before.chain.copies and before.hold is None:
                 logger.debug("The successor of %r is overdue. Sending another.", before.chain.name)
                 telemetry.revived(before.chain, successor.policy.actor.actor_name)
-        return None
+        return self._courier.deliver(successor)

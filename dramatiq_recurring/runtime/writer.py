@@ -13,7 +13,6 @@ from .context import Context
 from .loop import Loop
 from .turns import Wakeup
 
-
 #: Seconds. A call to the backend costs as much as several passes, so a busy worker makes fewer, larger ones.
 _GATHER = 0.02
 
@@ -58,10 +57,7 @@ class Writer:
             batch.append(self._queue[0])
             self._queue.popleft()
         try:
-            self._store.update(batch)
+            self._store.carry_out(batch)
         finally:
-            for edit in batch:
-                if edit.done:
-                    edit.landed()
             self._batch = [edit for edit in batch if not edit.done]
         return 0 if len(self._queue) >= BATCH else _GATHER
