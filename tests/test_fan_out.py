@@ -775,6 +775,8 @@ def test_every_thread_has_closed_its_django_connections_when_the_call_returns(mo
     closed = set()
     connections = types.SimpleNamespace(close_all=lambda: closed.add(threading.get_ident()))
     monkeypatch.setitem(sys.modules, "django.db", types.SimpleNamespace(connections=connections))
+    settings = types.SimpleNamespace(configured=True)
+    monkeypatch.setitem(sys.modules, "django.conf", types.SimpleNamespace(settings=settings))
     barrier = threading.Barrier(4, timeout=10)
     outcomes = fan_out(lambda _: (barrier.wait(), threading.get_ident())[1], range(4), limit=4)
     assert closed == {outcome.value for outcome in outcomes}

@@ -111,7 +111,7 @@ class Worker(Host):
         gate = self.engine.gate
         if self.context.stopping:
             return gate.release(active)
-        gate.enter(active, MessageProxy(turns.to_message(turn)))
+        gate.enter(active, MessageProxy(turns.to_message(self.context, turn)))
         active.outcome = Outcome.FAILED if active.interrupt else self._run(active)
         gate.leave(active)
 
