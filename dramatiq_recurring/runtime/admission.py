@@ -8,8 +8,9 @@ from __future__ import annotations
 import logging
 import time
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any
 
+from dramatiq import Message
 from dramatiq.broker import MessageProxy
 from dramatiq.middleware import Middleware, SkipMessage, TimeLimit
 
@@ -51,9 +52,16 @@ class Admission:
             wait = SECOND
         if wait is None:
             return
+        waiting = message.copy()
+        # They will all hear that it was skipped, and those that count expect to have heard that it began.
+        for middleware in self._neighbours()[1]:
+            with suppress(Exception):
+                middleware.before_process_message(self._context.broker, message)
         if not successor:
-            self._send_again(message, wait)
-        self._skip(message)
+            self._send_again(waiting, wait)
+        message.options["store_results"] = False
+        setattr(message, _QUIET, True)
+        raise SkipMessage("Not this message's turn")
 
     def _try(self, message: MessageProxy, successor: bool) -> int | None:
         """None once the pass has begun. Otherwise how long to wait before asking again."""
@@ -97,19 +105,10 @@ class Admission:
                 middleware.after_process_message(self._context.broker, message)
                 middleware.before_process_message(self._context.broker, message)
 
-    def _skip(self, message: MessageProxy) -> NoReturn:
-        message.options["store_results"] = False
-        setattr(message, _QUIET, True)
-        # They will all hear that it was skipped, and those that count expect to have heard that it began.
-        for middleware in self._neighbours()[1]:
-            with suppress(Exception):
-                middleware.before_process_message(self._context.broker, message)
-        raise SkipMessage("Not this message's turn")
-
-    def _send_again(self, message: MessageProxy, wait: int) -> None:
+    def _send_again(self, message: Message[Any], wait: int) -> None:
         while True:
             try:
-                self._context.broker.enqueue(message.copy(), delay=wait // MILLISECOND)
+                self._context.broker.enqueue(message, delay=wait // MILLISECOND)
                 return
             except Exception as error:
                 # Giving up would acknowledge the only copy.
