@@ -10,6 +10,7 @@ import psycopg
 import pytest
 import redis
 from dramatiq.brokers.stub import StubBroker
+from dramatiq_postgres.schema import generate_init_sql
 
 from dramatiq_recurring import Recurring, current_pass
 
@@ -61,9 +62,6 @@ def broker_url(request, namespace):
     server = request.getfixturevalue(f"{request.param}_server")
     if request.param != "postgres":
         return server.url
-    # Here, because this broker can't be imported with Dramatiq 2.0, and the other tests can run with that.
-    from dramatiq_postgres.schema import generate_init_sql
-
     url = f"{server.url.rpartition('/')[0]}/{namespace}"
     for where, statement in ((server.url, f"CREATE DATABASE {namespace}"), (url, generate_init_sql())):
         with psycopg.connect(where, autocommit=True) as connection:
