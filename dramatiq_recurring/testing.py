@@ -231,13 +231,14 @@ class ManualWorker:
 class _Delivery:
     """A message from the stub broker, as it would be after Dramatiq had moved it from the delay queue."""
 
-    patience = NO_TIME_LIMIT
-
     def __init__(self, broker: Broker, consumer: Consumer, delivered: MessageProxy) -> None:
         self._broker, self.consumer, self.message = broker, consumer, delivered
         eta = delivered.options.pop("eta", None)
         self.delay = 0 if eta is None else max(int(eta - time.time() * 1000), 1) * MILLISECOND
         delivered.queue_name = q_name(delivered.queue_name)
+
+    def overstayed(self, at_least: int = 0) -> bool:
+        return False
 
     def settle(self) -> None:
         verb = "nack" if self.message.failed else "ack"

@@ -40,8 +40,11 @@ _TICK = 50 * MILLISECOND
 #: With more than `_STREAM` claims about to start, the timer releases them in groups, this far apart.
 _BUSY_TICK = 4 * MILLISECOND
 _STREAM = 25
+#: About what it costs to wake a thread.
 _INSTANT = MILLISECOND // 2
+#: The first in line asks again after a tenth of the time that it has waited, within these bounds.
 _POLL = (2 * MILLISECOND, 250 * MILLISECOND)
+#: How long a lease remembers a waiter that has stopped asking.
 _PLACE_KEPT = 2 * SECOND
 #: The first in line has a place among the lease's waiters to lose, so it stays at least this long.
 _FIRST_STAYS = 5 * SECOND
@@ -161,8 +164,8 @@ class Dispatcher:
 
     def work(self) -> None:
         """Run passes on the calling thread, for a short while."""
-        began = until = self._clock.monotonic()
-        until += _SLICE
+        began = self._clock.monotonic()
+        until = began + _SLICE
         while began <= until and not self._context.stopping:
             try:
                 active = self._claimed.popleft()
@@ -278,7 +281,7 @@ class Dispatcher:
         elif claim.verdict is Verdict.EARLY:
             self._advance(turn, now)
             self._arm(turn, turn.due)
-        elif turn.parked is not None and now - turn.due > max(turn.parked.patience, _FIRST_STAYS):
+        elif turn.parked is not None and turn.parked.overstayed(_FIRST_STAYS):
             self._advance(turn, now)
             self._courier.put_back(turn.parked)
         else:
@@ -329,7 +332,7 @@ class Dispatcher:
     def _sweep(self, now: int) -> None:
         self._swept_at = now
         self._give_back(now - _STRAIN)
-        for turn in self._lines.evict(lambda turn: turn.parked is not None and now - turn.due > turn.parked.patience):
+        for turn in self._lines.evict(lambda turn: turn.parked is not None and turn.parked.overstayed()):
             assert turn.parked is not None
             self._courier.put_back(turn.parked)
 

@@ -90,7 +90,7 @@ class Gate:
             turn.policy.label,
             active.hold,
             active.token,
-            max(active.started - (run.due if run else turn.due), 0),
+            max(active.started - run.due, 0) if run else 0,
             run.missed if run else 0,
             chain.last if chain else None,
             active.run_trace,

@@ -24,7 +24,7 @@ from dramatiq.broker import MessageProxy
 from dramatiq.brokers.stub import StubBroker
 from dramatiq.common import q_name
 
-from ..units import MILLISECOND, MINUTE
+from ..units import MILLISECOND, MINUTE, SECOND
 from . import turns
 from .context import Context
 from .courier import Courier
@@ -157,11 +157,16 @@ class SharedQueue:
 
 class _Parked:
     def __init__(self, consumer: Any, delivered: MessageProxy, patience: int, crowded: Callable[[], bool]) -> None:
-        self.consumer, self.delivered, self.patience, self._crowded = consumer, delivered, patience, crowded
+        self.consumer, self.delivered, self._patience, self._crowded = consumer, delivered, patience, crowded
+        # Not the backend's time, which a worker that has just booted doesn't know yet.
+        self._arrived = time.monotonic()
         self.message = delivered
         if _WAITING in delivered.options:
             # The actor and other middleware see it as it was first sent.
             self.message = MessageProxy(_plain(delivered))
+
+    def overstayed(self, at_least: int = 0) -> bool:
+        return (time.monotonic() - self._arrived) * SECOND > max(self._patience, at_least)
 
     def settle(self) -> None:
         self.delivered.failed = self.message.failed

@@ -45,8 +45,9 @@ class Parked(Protocol):
     """A broker's message that waits in this process, unacknowledged."""
 
     message: MessageProxy
-    #: How long it may stay.
-    patience: int
+
+    def overstayed(self, at_least: int = 0) -> bool:
+        """Whether it has been here longer than it should, and longer than `at_least`."""
 
     def settle(self) -> None:
         """Acknowledge or reject it, now that it has run."""
