@@ -188,10 +188,15 @@ def test_a_pass_that_kills_its_process_is_made_up_three_times(fleet):
         @dramatiq.actor(recurring="every 1h", lease_ttl="1s")
         def poison():
             note("start")
+            wait_for(WORKER)
             os.kill(os.getpid(), signal.SIGKILL)
     """)
     for _ in range(4):
-        fleet.start(wait=False).wait()
+        command = fleet.start()
+        # Dramatiq's main process can hang if a worker dies while it reports having booted.
+        fleet.wait_until(lambda command=command: "is booting up" in command.log)
+        fleet.set(command.name)
+        command.wait()
     fleet.start()
     fleet.wait_until(lambda: fleet.outcomes("poison")[:4] == ["lost"] * 4)
     [status] = fleet.control.status()
@@ -218,7 +223,8 @@ def test_sigterm_moves_waiting_passes_and_lets_a_running_one_finish(either_fleet
         def short():
             note("tick")
     """)
-    first = fleet.start()
+    # Without the hand-off, a stopping worker sits on as many successors as its prefetch has room for.
+    first = fleet.start(dramatiq_queue_prefetch="2")
     fleet.wait_for("start")
     fleet.wait_for("tick")
     first.terminate()

@@ -18,7 +18,7 @@ MOST_STRIDES = 6
 
 def on_redis(plan: Plan) -> Iterator[Figure]:
     measure = Measure("chains at 1 s held, Redis", "chains", target=2, relative=True, more_is_better=True)
-    guesses = {OURS_REDIS: 6000, BULLMQ: 3000, APSCHEDULER: 2000, CELERY: 500}
+    guesses = {OURS_REDIS: 8000, BULLMQ: 4500, APSCHEDULER: 2000, CELERY: 500}
     for contender in plan.among(*guesses):
         yield Search(contender, Load(chains=guesses[contender]), plan, limit=1).figure(measure)
 
@@ -35,7 +35,7 @@ def across_the_broker(plan: Plan) -> Iterator[Figure]:
 def on_postgres(plan: Plan) -> Iterator[Figure]:
     measure = Measure("chains at 1 s held, Postgres", "chains", target=2500, more_is_better=True)
     for contender in plan.among(OURS_POSTGRES):
-        yield Search(contender, Load(chains=2500), plan, limit=1).figure(measure)
+        yield Search(contender, Load(chains=4000), plan, limit=1).figure(measure)
 
 
 class Search:
