@@ -216,6 +216,24 @@ def test_catching_up_on_all_is_bounded(quick_world, schedule):
     assert world.status("tick").last.occurrence == world.clock.now - timedelta(seconds=30)
 
 
+def test_a_crowd_that_falls_due_while_it_is_being_claimed_early_runs_once(quick_world, monkeypatch):
+    ran, app, source = [], quick_world.app(), quick_world.clock.source
+    for number in range(50):
+        app.actor(lambda number=number: ran.append(number), actor_name=f"job{number}", recurring="0 1 * * *")
+    quick_world.boot(app).engine.dispatch_locally()
+    quick_world.advance("59m 59s")
+    readings = iter(range(20_000))
+
+    def creep():
+        assert next(readings, None) is not None, "The worker is spinning."
+        source.instant += 1000
+        return source.instant
+
+    monkeypatch.setattr(source, "now", creep)
+    quick_world.advance("1m")
+    assert sorted(ran) == list(range(50))
+
+
 def test_busy_threads_get_a_handful_of_copies_and_then_one_pass(world):
     ran = []
     app = ticking(world, "every 5s", ran)

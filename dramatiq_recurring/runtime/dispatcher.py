@@ -128,7 +128,7 @@ class Dispatcher:
                 self._held.add(identity)
                 if len(self._held) > _REMEMBERED:
                     turn.seen = None
-            self._arm(turn, turn.due - self._lead if _may_lead(turn) else turn.due)
+            self._arm(turn, turn.due - self._lead if _may_lead(turn) else turn.due, self._clock.now())
 
     def tick(self) -> float:
         with self.changed:
@@ -257,7 +257,7 @@ class Dispatcher:
             elif threads > 0 or (not batch and turn.due <= now):
                 threads -= 1
             elif turn.due > now:
-                self._arm(heappop(self._ready)[3], turn.due)
+                self._arm(heappop(self._ready)[3], turn.due, now)
                 continue
             else:
                 break
@@ -280,7 +280,7 @@ class Dispatcher:
             self._advance(turn, now)
         elif claim.verdict is Verdict.EARLY:
             self._advance(turn, now)
-            self._arm(turn, turn.due)
+            self._arm(turn, turn.due, now)
         elif turn.parked is not None and turn.parked.overstayed(_FIRST_STAYS):
             self._advance(turn, now)
             self._courier.put_back(turn.parked)
@@ -288,7 +288,7 @@ class Dispatcher:
             if not claim.done:
                 self._claim_after = now + _POLL[1]
             pause = min(max((now - claim.since) // 10, _POLL[0]), _POLL[1])
-            self._arm(turn, max(now + pause, min(claim.not_before, now + _FIRST_STAYS)))
+            self._arm(turn, max(now + pause, min(claim.not_before, now + _FIRST_STAYS)), now)
 
     def _settled(self, active: ActivePass) -> None:
         with self.changed:
@@ -306,8 +306,8 @@ class Dispatcher:
             self._make_ready(following, now)
         return following
 
-    def _arm(self, turn: Turn, at: int) -> None:
-        now = self._clock.now()
+    def _arm(self, turn: Turn, at: int, now: int) -> None:
+        """`now` is the caller's own reading. With a later one, `_pick` would be handed the same turn for ever."""
         if at <= now:
             return self._make_ready(turn, now)
         heappush(self._timers, (at, turn.number, turn))
