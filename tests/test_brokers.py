@@ -28,6 +28,12 @@ CHAINS = """
 """
 
 
+def create_queues(fleet):
+    """Dramatiq 2.1 may consume a RabbitMQ delay queue before it exists, and log an error that isn't ours."""
+    if fleet.environment["FLEET_BROKER"].startswith("amqp"):
+        fleet.run("b = dramatiq.get_broker(); [b.declare_queue(q, ensure=True) for q in b.get_declared_queues()]")
+
+
 def start_both(fleet, **options):
     """One worker with the hand-off and one without, each on queues of its own."""
     for mode in MODES:
@@ -90,6 +96,7 @@ def test_chains_run_and_singleton_queues_lose_no_message(make_fleet, broker_url,
     charges = [dramatiq.actor(charge, actor_name=queue, queue_name=queue, max_retries=0) for queue in queues]
     """)
     fleet.run("[charge.send(n) for charge in charges for n in range(8)]")
+    create_queues(fleet)
     commands = start_both(fleet, threads=2)
     # The first message holds its lease meanwhile, so that the others must wait.
     wait_for_ticks(fleet, 2)
@@ -114,6 +121,7 @@ def test_rabbitmq_closes_no_channel_over_a_daily_chain_or_a_long_pass(make_fleet
                 note("start")
                 wait_for("release")
         """)
+        create_queues(fleet)
         command = fleet.start()
         [start] = fleet.wait_for("start")
         fleet.wait_until(lambda: any(tick.at > start.at + 3.5 for tick in fleet.events("tick")))
