@@ -18,7 +18,7 @@ from functools import partial
 from http.client import HTTPConnection
 from typing import Any
 
-from dramatiq_recurring.fanout import Outcome, aiter_fan_out, async_fan_out, fan_out, iter_fan_out
+from dramatiq_recurring.fanout import ItemOutcome, aiter_fan_out, async_fan_out, fan_out, iter_fan_out
 from examples.fake_github import FakeGitHub
 
 LIMIT = 8
@@ -119,7 +119,7 @@ def reaction_poll(count: int) -> None:
     comments = range(1, count + 1)
     floor = math.ceil(count / LIMIT) * LATENCY
     print(f"{count} HTTP requests of {LATENCY * 1000:.0f} ms at a limit of {LIMIT}; the floor is {floor:.2f} s")
-    polls: dict[str, Callable[[int], list[Outcome[int, Any]]]] = {
+    polls: dict[str, Callable[[int], list[ItemOutcome[int, Any]]]] = {
         "fan_out": lambda port: fan_out(partial(fetch, port), comments, LIMIT, Deleted),
         "async_fan_out": lambda port: asyncio.run(async_fan_out(partial(async_fetch, port), comments, LIMIT, Deleted)),
     }

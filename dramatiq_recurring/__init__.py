@@ -1,10 +1,10 @@
 """Recurring jobs for Dramatiq that never overlap, fork, drift or die."""
 
-from .current import Pass, current_pass
 from .errors import BackendError, ChainNotFound, DeclarationError, LeaseLost, PassCancelled
 from .fanout import FanOutError, aiter_fan_out, async_fan_out, fan_out, iter_fan_out
 from .middleware import Recurring, get_recurring
 from .schedules import Schedule, ScheduleError, after, calendar, cron, every, parse_schedule
+from .worker.current import Pass, current_pass
 
 __all__ = [
     "BackendError",

@@ -12,27 +12,26 @@ from dramatiq import Actor, Broker, Message, Middleware, Worker
 from dramatiq.broker import MessageProxy
 from dramatiq.middleware import SkipMessage
 
-from . import config as jobs_file
-from . import declarations
-from . import options as opts
 from .backends import Backend, backend_for_broker, backend_for_url
-from .catalog import Catalog
-from .clock import Clock
-from .control import Control
-from .declarations import ActorLike
+from .backends.clock import Clock
+from .backends.store import Store
+from .declaring import declarations, jobs_file
+from .declaring import options as opts
+from .declaring.catalog import Catalog
+from .declaring.declarations import ActorLike
+from .declaring.options import Options, ScheduleLike
 from .errors import DeclarationError
-from .options import Options, ScheduleLike
-from .records import Outcome
-from .runtime import handoff
-from .runtime.context import Context
-from .runtime.engine import Engine
-from .runtime.loop import logger
-from .runtime.passes import ActivePass
-from .runtime.turns import OPTION, SCHEDULE_OPTION
+from .fanout.scope import Scope, current_scope
+from .operations.control import Control
+from .operations.tenants import Tenants
+from .rules.records import Outcome
 from .schedules import ScheduleError, parse_zone
-from .scope import Scope, current_scope
-from .store import Store
-from .tenants import Tenants
+from .worker import handoff
+from .worker.context import Context
+from .worker.engine import Engine
+from .worker.loop import logger
+from .worker.passes import ActivePass
+from .worker.turns import OPTION, SCHEDULE_OPTION
 
 _SWITCH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 

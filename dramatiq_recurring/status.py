@@ -9,10 +9,10 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from .records import Cause, Chain, Entry, Outcome, Record
 from .rules import chains, health, outcomes
 from .rules.health import Problem
-from .units import to_datetime, to_timedelta
+from .rules.records import Cause, Chain, Entry, Outcome, Record
+from .rules.units import to_datetime, to_timedelta
 
 _OUTCOMES = {letter: outcome for outcome, letter in outcomes.LETTERS.items()}
 
@@ -126,7 +126,7 @@ def describe(record: Record, chain: Chain, now: int, *, orphaned: bool, holders:
         state, reason = State.WAITING, f"the lease {taken[0]} is held by {holders[taken[0]]}"
     elif run.attempts:
         state = State.RETRYING
-    succeeded_at = min([chain.marks.get(step.actor, chains.NO_MARK).succeeded_at or 0 for step in spec.steps])
+    succeeded_at = min([chain.marks.get(step.actor, chains.NO_STATE).succeeded_at or 0 for step in spec.steps])
     return ChainStatus(
         chain.name,
         state,
@@ -151,8 +151,8 @@ def describe(record: Record, chain: Chain, now: int, *, orphaned: bool, holders:
     )
 
 
-def unreadable(name: str, flaw: str, now: int) -> ChainStatus:
-    return ChainStatus(name, State.UNREADABLE, (Problem.UNREADABLE,), to_datetime(now), reason=flaw)
+def unreadable(name: str, reason: str, now: int) -> ChainStatus:
+    return ChainStatus(name, State.UNREADABLE, (Problem.UNREADABLE,), to_datetime(now), reason=reason)
 
 
 # Most chains of one listing share these, and there may be 100,000 of them.

@@ -12,9 +12,9 @@ from opentelemetry.context import Context
 from opentelemetry.metrics import CallbackOptions, Observation
 from opentelemetry.trace import Link, NonRecordingSpan, Span, SpanContext, SpanKind, StatusCode, TraceFlags
 
-from .records import Chain, Entry, Hold, Outcome
 from .rules import chains, health
-from .units import SECOND, to_datetime
+from .rules.records import Chain, Entry, Hold, Outcome
+from .rules.units import SECOND, to_datetime
 
 PREFIX = "dramatiq_recurring."
 _CHAIN, _ACTOR, _OUTCOME = PREFIX + "chain", PREFIX + "actor", PREFIX + "outcome"
@@ -73,7 +73,7 @@ def _observe(measure: Callable[[Chain, str, int], float]) -> Callable[[CallbackO
 
 
 def _age(chain: Chain, step: str, now: int) -> float:
-    return (now - (chain.marks.get(step, chains.NO_MARK).succeeded_at or chain.since)) / SECOND
+    return (now - (chain.marks.get(step, chains.NO_STATE).succeeded_at or chain.since)) / SECOND
 
 
 def _stale(chain: Chain, step: str, now: int) -> float:

@@ -22,16 +22,16 @@ from dramatiq.brokers.stub import StubBroker
 from dramatiq.common import q_name
 
 from .backends import Backend, MemoryBackend
-from .clock import Clock
+from .backends.clock import Clock
+from .backends.store import Store
+from .declaring.options import NO_TIME_LIMIT, Duration
 from .errors import BackendError
 from .middleware import get_recurring
-from .options import NO_TIME_LIMIT, Duration
 from .rules import chains, leases
-from .runtime import turns
-from .runtime.handoff import Processor
+from .rules.units import MILLISECOND, from_datetime, from_timedelta, to_datetime
 from .schedules import parse_duration
-from .store import Store
-from .units import MILLISECOND, from_datetime, from_timedelta, to_datetime
+from .worker import turns
+from .worker.handoff import Processor
 
 __all__ = ["ManualClock", "ManualWorker", "disable_chains"]
 
@@ -184,7 +184,7 @@ class ManualWorker:
         if self._busy:
             holds = [active.hold for active in engine.keeper.passes]
             return [at for hold in holds for at in (now + leases.renewal_gap(hold.ttl), hold.warn_at)]
-        indexed = engine.context.store.read((), engine.announcer.lanes, 1_000_000, -NO_TIME_LIMIT).values()
+        indexed = engine.context.store.read((), engine.announcer.partitions, 1_000_000, -NO_TIME_LIMIT).values()
         events = [attention[0] for snapshot in indexed if (attention := chains.attention(snapshot.record))]
         if engine.dispatcher is not None and (at := engine.dispatcher.next_at()) is not None:
             events.append(at)

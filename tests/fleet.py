@@ -12,9 +12,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from dramatiq_recurring.backends import backend_for_url
-from dramatiq_recurring.clock import Clock
-from dramatiq_recurring.control import Control
-from dramatiq_recurring.store import Store
+from dramatiq_recurring.backends.clock import Clock
+from dramatiq_recurring.backends.store import Store
+from dramatiq_recurring.operations.control import Control
 
 ROOT = Path(__file__).parent.parent
 PRELUDE = """\

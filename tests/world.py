@@ -7,8 +7,8 @@ from dramatiq import actor
 from dramatiq.brokers.stub import StubBroker
 
 from dramatiq_recurring import Recurring
-from dramatiq_recurring.control import Control
-from dramatiq_recurring.store import Store
+from dramatiq_recurring.backends.store import Store
+from dramatiq_recurring.operations.control import Control
 from dramatiq_recurring.testing import ManualClock, ManualWorker
 
 #: A Monday.

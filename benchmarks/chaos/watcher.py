@@ -8,10 +8,10 @@ import psycopg
 import redis
 
 from dramatiq_recurring.backends import backend_for_url
-from dramatiq_recurring.clock import Clock
+from dramatiq_recurring.backends.clock import Clock
+from dramatiq_recurring.backends.store import Store
 from dramatiq_recurring.errors import BackendError
-from dramatiq_recurring.records import Outcome, chain_key
-from dramatiq_recurring.store import Store
+from dramatiq_recurring.rules.records import Outcome, chain_key
 
 from .evidence import Success
 from .rig import Rig

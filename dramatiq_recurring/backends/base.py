@@ -1,6 +1,6 @@
 """The interface that every backend supplies: versioned values, one index, and atomic batches.
 
-A backend knows nothing of chains or leases. Keys, lanes and versions are ASCII with no spaces or wildcards.
+A backend knows nothing of chains or leases. Keys, partitions and versions are ASCII with no spaces or wildcards.
 """
 
 from __future__ import annotations
@@ -27,9 +27,9 @@ class Write(NamedTuple):
     expect: str
     #: Empty deletes the key and its history.
     data: str
-    #: Where and when `read` finds the key. An empty lane leaves it out of the index.
-    lane: str = ""
-    ripe_at: int = 0
+    #: Where and when `read` finds the key. An empty partition leaves it out of the index.
+    partition: str = ""
+    attend_at: int = 0
     #: Unless empty, `entry` replaces whatever is in this slot of the key's history.
     slot: int = 0
     entry: str = ""
@@ -45,11 +45,11 @@ class Backend(ABC):
 
     @abstractmethod
     def read(
-        self, keys: Sequence[str], lanes: Sequence[str] = (), until: int = 0, limit: int = 0
+        self, keys: Sequence[str], partitions: Sequence[str] = (), until: int = 0, limit: int = 0
     ) -> tuple[int, list[Row]]:
-        """The time, and in one snapshot those of `keys` that exist, then up to `limit` keys ripe by `until`.
+        """The time, and in one snapshot those of `keys` that exist, then up to `limit` keys due by `until`.
 
-        Ripe keys come lane by lane, earliest first.
+        Due keys come partition by partition, earliest first.
         """
 
     @abstractmethod

@@ -16,19 +16,21 @@ class MemoryBackend(Backend):
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._rows: dict[str, Row] = {}
-        self._ripeness: dict[str, tuple[str, int]] = {}
+        self._index: dict[str, tuple[str, int]] = {}
         self._history: defaultdict[str, dict[int, bytes]] = defaultdict(dict)
 
     def read(
-        self, keys: Sequence[str], lanes: Sequence[str] = (), until: int = 0, limit: int = 0
+        self, keys: Sequence[str], partitions: Sequence[str] = (), until: int = 0, limit: int = 0
     ) -> tuple[int, list[Row]]:
         with self._lock:
             rows = [self._rows[key] for key in keys if key in self._rows]
-            if lanes:
-                order = {lane: position for position, lane in enumerate(lanes)}
-                index = self._ripeness.items()
-                ripe = sorted((order[lane], at, key) for key, (lane, at) in index if at <= until and lane in order)
-                rows += [self._rows[key] for _, _, key in ripe[:limit]]
+            if partitions:
+                order = {partition: position for position, partition in enumerate(partitions)}
+                index = self._index.items()
+                due = sorted(
+                    (order[partition], at, key) for key, (partition, at) in index if at <= until and partition in order
+                )
+                rows += [self._rows[key] for _, _, key in due[:limit]]
             return time.time_ns() // 1000, rows
 
     def commit(self, version: str, changes: Sequence[Sequence[Write]]) -> tuple[int, list[bool]]:
@@ -39,14 +41,14 @@ class MemoryBackend(Backend):
         if any((self._rows[w.key][1] if w.key in self._rows else "") != w.expect for w in writes):
             return False
         for write in writes:
-            self._ripeness.pop(write.key, None)
+            self._index.pop(write.key, None)
             if not write.data:
                 self._rows.pop(write.key, None)
                 self._history.pop(write.key, None)
                 continue
             self._rows[write.key] = (write.key, version, write.data.encode())
-            if write.lane:
-                self._ripeness[write.key] = (write.lane, write.ripe_at)
+            if write.partition:
+                self._index[write.key] = (write.partition, write.attend_at)
             if write.entry:
                 self._history[write.key][write.slot] = write.entry.encode()
         return True

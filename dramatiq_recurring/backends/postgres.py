@@ -29,7 +29,9 @@ _SCAN = (
 )
 
 
-class _Write(msgspec.Struct, gc=False):
+class _NumberedWrite(msgspec.Struct, gc=False):
+    """A `Write` under the names of the columns."""
+
     change: int
     key: str
     expect: str
@@ -56,15 +58,17 @@ class PostgresBackend(Backend):
         return files(__package__).joinpath("postgres.sql").read_text()
 
     def read(
-        self, keys: Sequence[str], lanes: Sequence[str] = (), until: int = 0, limit: int = 0
+        self, keys: Sequence[str], partitions: Sequence[str] = (), until: int = 0, limit: int = 0
     ) -> tuple[int, list[Row]]:
-        found = self._select(_READ, msgspec.json.encode(keys), msgspec.json.encode(lanes), str(until), str(limit))
+        found = self._select(_READ, msgspec.json.encode(keys), msgspec.json.encode(partitions), str(until), str(limit))
         if not found:
             return self._now(), []
         return int(found[0][2]), [(key.decode(), version.decode(), data) for key, version, data in found[1:]]
 
     def commit(self, version: str, changes: Sequence[Sequence[Write]]) -> tuple[int, list[bool]]:
-        writes = msgspec.json.encode([_Write(n, *write) for n, change in enumerate(changes) for write in change])
+        writes = msgspec.json.encode(
+            [_NumberedWrite(n, *write) for n, change in enumerate(changes) for write in change]
+        )
         try:
             [(now, refusals)] = self._link.query(_COMMIT, self.namespace, version, writes)
         except Refusal as refusal:

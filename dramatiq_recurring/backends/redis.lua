@@ -1,5 +1,5 @@
 -- KEYS[1]  NAMESPACE:recurring:records     hash: key -> "version\nindex entry\ndata"
--- KEYS[2]  NAMESPACE:recurring:index       sorted set, in text order: "lane ripe_at key", with ripe_at zero-padded
+-- KEYS[2]  NAMESPACE:recurring:index       sorted set, in text order: "partition attend_at key", with attend_at zero-padded
 -- KEYS[3]  NAMESPACE:recurring:history:    followed by a key, a hash: slot -> entry
 --
 -- All records share one hash, so an eviction takes all or none and workers can tell. The index can be rebuilt from
@@ -27,16 +27,16 @@ local function header(value)
   return string.match(value, "^([^\n]*)\n?([^\n]*)")
 end
 
-function commands.read(keys, lanes, bound, limit)
+function commands.read(keys, partitions, bound, limit)
   local asked = #keys
-  if #lanes > 0 and not redis.call("ZSCORE", index, WHOLE) and redis.call("EXISTS", records) == 1 then
+  if #partitions > 0 and not redis.call("ZSCORE", index, WHOLE) and redis.call("EXISTS", records) == 1 then
     return false
   end
-  for _, lane in ipairs(lanes) do
+  for _, partition in ipairs(partitions) do
     local room = limit - (#keys - asked)
     if room <= 0 then break end
-    local entries = redis.call("ZRANGEBYLEX", index, "[" .. lane .. " ", "(" .. lane .. " " .. bound, "LIMIT", 0, room)
-    for _, entry in ipairs(entries) do keys[#keys + 1] = string.sub(entry, #lane + #bound + 3) end
+    local entries = redis.call("ZRANGEBYLEX", index, "[" .. partition .. " ", "(" .. partition .. " " .. bound, "LIMIT", 0, room)
+    for _, entry in ipairs(entries) do keys[#keys + 1] = string.sub(entry, #partition + #bound + 3) end
   end
   return {keys, in_chunks("HMGET", records, keys)}
 end

@@ -45,10 +45,10 @@ class RedisBackend(Backend):
         self._script = self._client.register_script(_SCRIPT)
 
     def read(
-        self, keys: Sequence[str], lanes: Sequence[str] = (), until: int = 0, limit: int = 0
+        self, keys: Sequence[str], partitions: Sequence[str] = (), until: int = 0, limit: int = 0
     ) -> tuple[int, list[Row]]:
         while True:
-            now, found = self._call("read", keys, lanes, f"{until + 1:018}", limit)
+            now, found = self._call("read", keys, partitions, f"{until + 1:018}", limit)
             if found:
                 return now, [_row(key, value) for key, value in zip(*found, strict=True) if value]
             cursor = b"0"
@@ -58,8 +58,8 @@ class RedisBackend(Backend):
     def commit(self, version: str, changes: Sequence[Sequence[Write]]) -> tuple[int, list[bool]]:
         packed = [
             [
-                (key, expect, data, lane and f"{lane} {ripe_at:018} {key}", str(slot), entry)
-                for key, expect, data, lane, ripe_at, slot, entry in writes
+                (key, expect, data, partition and f"{partition} {attend_at:018} {key}", str(slot), entry)
+                for key, expect, data, partition, attend_at, slot, entry in writes
             ]
             for writes in changes
         ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ..records import Cause
+from ..rules.records import Cause
 from ..status import PastPass
 from . import words
 from .output import Cell, Output, Row

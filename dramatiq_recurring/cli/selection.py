@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from ..control import Control
-from ..records import Outcome
+from ..operations.control import Control
+from ..rules.records import Outcome
 from ..status import ChainStatus, State
 
 ROW_LIMIT = 50

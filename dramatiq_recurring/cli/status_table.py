@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
-from ..records import Outcome
 from ..rules.health import Problem
+from ..rules.records import Outcome
 from ..status import ChainStatus, RunningPass, State
 from . import selection, words
 from .output import GAP, Cell, Output, Row, width_of

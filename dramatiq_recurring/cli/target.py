@@ -13,10 +13,10 @@ from importlib import import_module
 from dramatiq import Broker
 
 from ..backends import backend_for_url
-from ..clock import Clock
-from ..control import Control
+from ..backends.clock import Clock
+from ..backends.store import Store
 from ..middleware import Recurring, get_recurring
-from ..store import Store
+from ..operations.control import Control
 from .failures import Failure, one_line
 
 

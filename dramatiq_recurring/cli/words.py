@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from datetime import timedelta
 
-from ..records import Outcome
 from ..rules.health import Problem
+from ..rules.records import Outcome
 from ..status import ChainStatus, State
 
 OUTCOME_STYLES = {Outcome.SUCCEEDED: "green", Outcome.FAILED: "red", Outcome.LOST: "red", Outcome.SKIPPED: "dim"}

@@ -11,8 +11,8 @@ from django.core.exceptions import ImproperlyConfigured
 
 from .. import middleware
 from ..backends import Backend
+from ..declaring.options import Options, suggest
 from ..errors import DeclarationError
-from ..options import Options, suggest
 
 _PLAIN_PATHS = ("dramatiq_recurring.Recurring", "dramatiq_recurring.middleware.Recurring")
 

@@ -4,6 +4,6 @@
 """
 
 from .api import aiter_fan_out, async_fan_out, fan_out, iter_fan_out
-from .outcomes import FanOutError, Outcome
+from .outcomes import FanOutError, ItemOutcome
 
-__all__ = ["FanOutError", "Outcome", "aiter_fan_out", "async_fan_out", "fan_out", "iter_fan_out"]
+__all__ = ["FanOutError", "ItemOutcome", "aiter_fan_out", "async_fan_out", "fan_out", "iter_fan_out"]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable
 from typing import TypeVar
 
-from .outcomes import Outcome
+from .outcomes import ItemOutcome
 from .run import Tolerate
-from .tasks import TaskRun
-from .threads import Stream, ThreadRun
+from .tasks import TaskFanOut
+from .threads import Stream, ThreadFanOut
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -16,7 +16,7 @@ R = TypeVar("R")
 
 def fan_out(
     fn: Callable[[T], R], items: Iterable[T], limit: int | None = None, tolerate: Tolerate = ()
-) -> list[Outcome[T, R]]:
+) -> list[ItemOutcome[T, R]]:
     """Call `fn` for every item, on threads, and return the outcomes in input order.
 
     Parameters:
@@ -28,17 +28,17 @@ def fan_out(
     Raises:
       FanOutError: Once every item has been tried, if any raised an error that isn't tolerated.
     """
-    return list(ThreadRun(fn, items, limit, tolerate, streaming=False).outcomes())
+    return list(ThreadFanOut(fn, items, limit, tolerate, streaming=False).outcomes())
 
 
 def iter_fan_out(
     fn: Callable[[T], R], items: Iterable[T], limit: int | None = None, tolerate: Tolerate = ()
-) -> Stream[Outcome[T, R]]:
+) -> Stream[ItemOutcome[T, R]]:
     """Like `fan_out`, but yield each outcome, in input order, and hold at most 16 items for each slot.
 
     Failed outcomes are yielded too. `FanOutError` comes after the last outcome.
     """
-    return Stream(ThreadRun(fn, items, limit, tolerate, streaming=True))
+    return Stream(ThreadFanOut(fn, items, limit, tolerate, streaming=True))
 
 
 async def async_fan_out(
@@ -46,9 +46,9 @@ async def async_fan_out(
     items: Iterable[T] | AsyncIterable[T],
     limit: int | None = None,
     tolerate: Tolerate = (),
-) -> list[Outcome[T, R]]:
+) -> list[ItemOutcome[T, R]]:
     """Like `fan_out`, with a task on the running event loop for each item."""
-    return [outcome async for outcome in TaskRun(fn, items, limit, tolerate, streaming=False).outcomes()]
+    return [outcome async for outcome in TaskFanOut(fn, items, limit, tolerate, streaming=False).outcomes()]
 
 
 def aiter_fan_out(
@@ -56,6 +56,6 @@ def aiter_fan_out(
     items: Iterable[T] | AsyncIterable[T],
     limit: int | None = None,
     tolerate: Tolerate = (),
-) -> AsyncGenerator[Outcome[T, R], None]:
+) -> AsyncGenerator[ItemOutcome[T, R], None]:
     """Like `iter_fan_out`, with a task on the running event loop for each item."""
-    return TaskRun(fn, items, limit, tolerate, streaming=True).outcomes()
+    return TaskFanOut(fn, items, limit, tolerate, streaming=True).outcomes()

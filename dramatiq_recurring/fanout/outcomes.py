@@ -11,7 +11,7 @@ R = TypeVar("R")
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome(Generic[T, R]):
+class ItemOutcome(Generic[T, R]):
     """One item, and what the function returned or raised for it. `value` is `None` if it raised."""
 
     item: T
@@ -23,7 +23,7 @@ class FanOutError(ExceptionGroup[Exception]):
     """Every item was tried, and some raised errors that weren't tolerated. `exceptions` has those, in input order."""
 
     #: Every item's outcome, in input order. Empty for a stream, which has yielded them already.
-    outcomes: Sequence[Outcome[Any, Any]] = ()
+    outcomes: Sequence[ItemOutcome[Any, Any]] = ()
 
     def derive(self, excs: Sequence[Exception], /) -> FanOutError:  # type: ignore[override]
         # Without this, `except*` would hand over a plain ExceptionGroup.

@@ -19,9 +19,9 @@ from typing import Any
 from dramatiq.middleware import Interrupt
 from opentelemetry.trace import Span
 
-from ..scope import DEFAULT_FAN_OUT_LIMIT, Scope, current_scope
-from .outcomes import FanOutError, Outcome
-from .slots import Claim, Slots
+from .outcomes import FanOutError, ItemOutcome
+from .scope import DEFAULT_FAN_OUT_LIMIT, Scope, current_scope
+from .slots import SlotRequest, Slots
 from .spans import Spans
 
 #: Items read ahead, for each slot of the window.
@@ -42,18 +42,18 @@ class Stopped(Interrupt):
     """This fan-out was cut short, because the one around it or its message has ended."""
 
 
-class Job(Claim):
+class Job(SlotRequest):
     """One item, from being read to having an outcome."""
 
     __slots__ = ("index", "item", "outcome", "run", "span")
 
-    def __init__(self, run: Run, index: int, item: Any) -> None:
+    def __init__(self, run: FanOut, index: int, item: Any) -> None:
         super().__init__(run.bound, run.parent)
         self.run = run
         self.index = index
         self.item = item
         self.span: Span | None = None
-        self.outcome: Outcome[Any, Any] | None = None
+        self.outcome: ItemOutcome[Any, Any] | None = None
 
 
 current_job: ContextVar[Job | None] = ContextVar("dramatiq_recurring.fan_out.job", default=None)
@@ -66,12 +66,12 @@ class Shared:
         #: The actor's own `fan_out_limit`, if it has one.
         self.cap = cap
         self.slots = Slots()
-        self.runs: set[Run] = set()
+        self.runs: set[FanOut] = set()
         #: The run that feeds `Scope.progress`.
-        self.reporter: Run | None = None
+        self.reporter: FanOut | None = None
 
 
-class Run(ABC):
+class FanOut(ABC):
     #: The event loop that runs the items, if one does.
     loop: asyncio.AbstractEventLoop | None = None
 
@@ -101,14 +101,14 @@ class Run(ABC):
         self.window = min(asked, self.bound)
 
         self.spans = Spans()
-        self.children: set[Run] = set()
+        self.children: set[FanOut] = set()
         #: Why no more items may start. The first reason stands.
         self.reason: BaseException | None = None
         self.total: int | None = None
         self.read = 0
         self.exhausted = False
         self.untaken: deque[Job] = deque()
-        self.kept: list[Outcome[Any, Any]] = []
+        self.kept: list[ItemOutcome[Any, Any]] = []
         self.errors: list[Exception] = []
         # Guards the counts below, which only the items' side writes.
         self.lock = threading.Lock()
@@ -163,7 +163,7 @@ class Run(ABC):
         self.untaken.append(job)
         self.enqueue(job)
 
-    def take(self) -> Outcome[Any, Any] | None:
+    def take(self) -> ItemOutcome[Any, Any] | None:
         """The next outcome in input order, if it is ready."""
         self.raise_if_halted()
         if not self.untaken or (outcome := self.untaken[0].outcome) is None:
@@ -211,7 +211,7 @@ class Run(ABC):
                     self.failed += 1
                 if self.shared.reporter is self:
                     self.scope.progress = (self.done, self.total)
-            job.outcome = Outcome(job.item, value, error)
+            job.outcome = ItemOutcome(job.item, value, error)
         else:
             # LeaseLost, SystemExit and their kin are about the whole pass.
             self.halt(error)

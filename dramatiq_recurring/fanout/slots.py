@@ -12,40 +12,40 @@ import threading
 from collections.abc import Callable
 
 
-class Claim:
+class SlotRequest:
     """One item's request for a slot, and then its hold on it."""
 
     __slots__ = ("borrower", "bound", "held", "lender", "parent")
 
-    def __init__(self, bound: int, parent: Claim | None) -> None:
+    def __init__(self, bound: int, parent: SlotRequest | None) -> None:
         self.bound = bound
         self.parent = parent
         self.held = False
-        self.lender: Claim | None = None
-        self.borrower: Claim | None = None
+        self.lender: SlotRequest | None = None
+        self.borrower: SlotRequest | None = None
 
 
 class Slots:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._busy = 0
-        self._waiting: dict[Claim, Callable[[], None]] = {}
+        self._waiting: dict[SlotRequest, Callable[[], None]] = {}
 
-    def request(self, claim: Claim, wake: Callable[[], None]) -> None:
-        """Set `claim.held` now, or else in its turn and then call `wake`, which must not block."""
+    def request(self, request: SlotRequest, wake: Callable[[], None]) -> None:
+        """Set `request.held` now, or else in its turn and then call `wake`, which must not block."""
         with self._lock:
-            if not self._grant(claim):
-                self._waiting[claim] = wake
+            if not self._grant(request):
+                self._waiting[request] = wake
 
-    def release(self, claim: Claim) -> None:
+    def release(self, request: SlotRequest) -> None:
         """Give the slot back, or stop waiting for one."""
         with self._lock:
-            if not claim.held:
-                self._waiting.pop(claim, None)
+            if not request.held:
+                self._waiting.pop(request, None)
                 return
-            claim.held = False
-            # The claims on one slot form a chain of loans, and the slot is free when the last one leaves.
-            lender, borrower = claim.lender, claim.borrower
+            request.held = False
+            # The requests on one slot form a chain of loans, and the slot is free when the last one leaves.
+            lender, borrower = request.lender, request.borrower
             if lender is not None:
                 lender.borrower = borrower
             if borrower is not None:
@@ -58,13 +58,13 @@ class Slots:
                     self._waiting.pop(waiter)()
                     break
 
-    def _grant(self, claim: Claim) -> bool:
-        parent = claim.parent
+    def _grant(self, request: SlotRequest) -> bool:
+        parent = request.parent
         if parent is not None and parent.held and parent.borrower is None:
-            parent.borrower, claim.lender = claim, parent
-        elif self._busy < claim.bound:
+            parent.borrower, request.lender = request, parent
+        elif self._busy < request.bound:
             self._busy += 1
         else:
             return False
-        claim.held = True
+        request.held = True
         return True

@@ -9,11 +9,11 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable
 from contextlib import suppress
 from typing import Any
 
-from .outcomes import Outcome
-from .run import DRAIN_POLL, END, POLL, Job, Run, Tolerate, running_loop
+from .outcomes import ItemOutcome
+from .run import DRAIN_POLL, END, POLL, FanOut, Job, Tolerate, running_loop
 
 
-class TaskRun(Run):
+class TaskFanOut(FanOut):
     loop: asyncio.AbstractEventLoop
 
     def __init__(
@@ -27,7 +27,7 @@ class TaskRun(Run):
         self._waiter: asyncio.Future[None] | None = None
         self._cancelled = False
 
-    async def outcomes(self) -> AsyncGenerator[Outcome[Any, Any], None]:
+    async def outcomes(self) -> AsyncGenerator[ItemOutcome[Any, Any], None]:
         self.loop = asyncio.get_running_loop()
         reason = None
         try:

@@ -11,9 +11,9 @@ from collections.abc import Callable, Generator, Iterator
 from types import CoroutineType
 from typing import Any, TypeVar
 
-from ..scope import close_thread_connections
-from .outcomes import Outcome
-from .run import DRAIN_POLL, END, POLL, Job, Run, Tolerate, running_loop
+from .outcomes import ItemOutcome
+from .run import DRAIN_POLL, END, POLL, FanOut, Job, Tolerate, running_loop
+from .scope import close_thread_connections
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class Bell:
         self._lock.acquire(timeout=seconds)
 
 
-class ThreadRun(Run):
+class ThreadFanOut(FanOut):
     def __init__(
         self, fn: Callable[[Any], Any], items: Any, limit: int | None, tolerate: Tolerate, *, streaming: bool
     ) -> None:
@@ -49,7 +49,7 @@ class ThreadRun(Run):
         self._running = 0
         self._dropped = False
 
-    def outcomes(self) -> Generator[Outcome[Any, Any], None, None]:
+    def outcomes(self) -> Generator[ItemOutcome[Any, Any], None, None]:
         caller = threading.get_ident()
         reason = None
         try:
@@ -188,7 +188,7 @@ class ThreadRun(Run):
 class Stream(Iterator[T]):
     """The outcomes of `iter_fan_out`."""
 
-    def __init__(self, run: ThreadRun) -> None:
+    def __init__(self, run: ThreadFanOut) -> None:
         self._run = run
         self._outcomes: Generator[Any, None, None] = run.outcomes()
 

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ..records import Cause, Chain, Mark, Record, Run, Spec
-from ..units import MINUTE, SECOND
 from . import grid
+from .records import Cause, Chain, Record, Run, Spec, StepState
+from .units import MINUTE, SECOND
 
 #: `catch_up="all"` runs at most this many of the latest occurrences.
 CATCH_UP_LIMIT = 100
 _KEPT = {"skip": 0, "once": 1, "all": CATCH_UP_LIMIT}
 
-NO_MARK = Mark()
+NO_STATE = StepState()
 
 
 class Pace(NamedTuple):
@@ -55,9 +55,9 @@ def running(record: Record) -> bool:
     return record.hold is not None and record.hold.cause is not Cause.MESSAGE
 
 
-def owe(chain: Chain, step: str, occurrence: int) -> dict[str, Mark]:
-    mark = chain.marks.get(step, NO_MARK)
-    return chain.marks if mark.owed is not None else {**chain.marks, step: replace(mark, owed=occurrence)}
+def owe(chain: Chain, step: str, occurrence: int) -> dict[str, StepState]:
+    step_state = chain.marks.get(step, NO_STATE)
+    return chain.marks if step_state.owed is not None else {**chain.marks, step: replace(step_state, owed=occurrence)}
 
 
 def catch_up(chain: Chain, now: int) -> Chain:

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from ..records import Chain, Fleet, Manifest, Presence
-from ..units import MINUTE, SECOND
+from .records import Chain, Fleet, Liveness, Manifest
+from .units import MINUTE, SECOND
 
 #: A manifest counts as live this long after an announcement. Workers renew it when a third of that has gone.
-PRESENCE = 15 * SECOND
+LIVE_FOR = 15 * SECOND
 
 
 def live(fleet: Fleet | None, now: int) -> list[str]:
@@ -20,8 +20,8 @@ def live(fleet: Fleet | None, now: int) -> list[str]:
 
 
 def needs_announcing(fleet: Fleet | None, digest: str, now: int) -> bool:
-    presence = fleet.manifests.get(digest) if fleet else None
-    return presence is None or presence.until - now < PRESENCE * 2 // 3
+    liveness = fleet.manifests.get(digest) if fleet else None
+    return liveness is None or liveness.until - now < LIVE_FOR * 2 // 3
 
 
 def forgotten(fleet: Fleet | None, now: int) -> list[str]:
@@ -31,9 +31,9 @@ def forgotten(fleet: Fleet | None, now: int) -> list[str]:
 
 def announce(fleet: Fleet, digest: str, since: int, now: int, forget: list[str]) -> Fleet:
     """`since` is when the worker first found its manifest live, so an outage doesn't change which is the latest."""
-    manifests = {other: presence for other, presence in fleet.manifests.items() if other not in forget}
+    manifests = {other: liveness for other, liveness in fleet.manifests.items() if other not in forget}
     since = manifests[digest].since if digest in manifests else since
-    return replace(fleet, manifests={**manifests, digest: Presence(since, now + PRESENCE)})
+    return replace(fleet, manifests={**manifests, digest: Liveness(since, now + LIVE_FOR)})
 
 
 class Declarations:

@@ -8,9 +8,9 @@ from hashlib import blake2b
 from itertools import islice
 from typing import NamedTuple
 
-from ..records import Chain, Run, Spec
 from ..schedules import After, Every, Schedule, parse_schedule
-from ..units import SECOND, from_datetime, from_timedelta, to_datetime
+from .records import Chain, Run, Spec
+from .units import SECOND, from_datetime, from_timedelta, to_datetime
 
 #: Cron and calendar occurrences can only be counted one by one, so one gap counts as at most this many.
 COUNT_LIMIT = 1000

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from enum import StrEnum
 
-from ..records import Chain, Record
-from ..units import MINUTE, SECOND
 from . import chains
+from .records import Chain, Record
+from .units import MINUTE, SECOND
 
 #: Longer than a revival, a lease's handover or a worker's restart takes.
 OVERDUE_AFTER = 30 * SECOND
@@ -29,8 +29,8 @@ def stale_at(chain: Chain) -> tuple[int, str] | None:
     run, allowance, deadlines = chain.run, RECOVERY, []
     for step in chain.spec.steps:
         allowance += step.allowance
-        mark = chain.marks.get(step.actor, chains.NO_MARK)
-        owed = mark.owed
+        step_state = chain.marks.get(step.actor, chains.NO_STATE)
+        owed = step_state.owed
         if owed is None and run is not None and step.actor not in run.done:
             owed = run.occurrence
         if owed is None:
@@ -38,7 +38,7 @@ def stale_at(chain: Chain) -> tuple[int, str] | None:
         if chain.spec.stale_after is None:
             deadlines.append((max(owed, chain.since) + allowance, step.actor))
         else:
-            deadlines.append((max(mark.healthy_at or 0, chain.since) + chain.spec.stale_after, step.actor))
+            deadlines.append((max(step_state.healthy_at or 0, chain.since) + chain.spec.stale_after, step.actor))
     return min(deadlines, default=None)
 
 

@@ -16,9 +16,9 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from ..records import Hold, Record, Waiter
-from ..units import MILLISECOND, MINUTE, SECOND
 from . import chains, grid
+from .records import Hold, Record, Waiter
+from .units import MILLISECOND, MINUTE, SECOND
 
 #: A waiter counts once it is this old. Until then a busy process keeps the lease, rather than idling for a poll.
 STREAK = 50 * MILLISECOND

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from ..records import Cause, Chain, Entry, Frozen, Hold, Mark, Outcome, Record, Run
 from . import chains, grid
+from .records import Cause, Chain, Entry, Frozen, Hold, Outcome, Record, Run, StepState
 
 MAKE_UP_LIMIT = 3
 HISTORY_PER_STEP = 20
@@ -60,9 +60,9 @@ def settle(chain: Chain, hold: Hold, ending: Ending) -> Chain:
         return replace(chain, last=entry, recent=recent, passes=chain.passes + 1)
 
     if outcome is Outcome.SUCCEEDED or outcome is Outcome.SKIPPED:
-        mark = chain.marks.get(hold.step, chains.NO_MARK)
-        succeeded_at = ending.started if outcome is Outcome.SUCCEEDED else mark.succeeded_at
-        marks = {**chain.marks, hold.step: Mark(mark.state, succeeded_at, ending.ended)}
+        step_state = chain.marks.get(hold.step, chains.NO_STATE)
+        succeeded_at = ending.started if outcome is Outcome.SUCCEEDED else step_state.succeeded_at
+        marks = {**chain.marks, hold.step: StepState(step_state.state, succeeded_at, ending.ended)}
     else:
         marks = chains.owe(chain, hold.step, run.occurrence) if hold.cause is Cause.SCHEDULE else chain.marks
 

@@ -25,8 +25,8 @@ class Link(Backend):
         """Call `fault` once this many more requests and replies have set off."""
         self._fuses.append([steps, fault])
 
-    def read(self, keys, lanes=(), until=0, limit=0):
-        return self._call(lambda: self._world.backend.read(keys, lanes, until, limit)[1])
+    def read(self, keys, partitions=(), until=0, limit=0):
+        return self._call(lambda: self._world.backend.read(keys, partitions, until, limit)[1])
 
     def commit(self, version, changes):
         asked_at = self._timeline.now

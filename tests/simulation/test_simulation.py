@@ -11,8 +11,8 @@ from hypothesis.stateful import run_state_machine_as_test
 from msgspec.structs import replace
 
 from dramatiq_recurring.rules import leases
-from dramatiq_recurring.runtime.claims import Claim
-from dramatiq_recurring.runtime.reviver import Reviver
+from dramatiq_recurring.worker.claims import Claim
+from dramatiq_recurring.worker.reviver import Reviver
 
 from .machine import Faults
 from .model import Violation

@@ -5,16 +5,16 @@ from functools import partial
 
 from dramatiq.broker import MessageProxy
 
-from dramatiq_recurring.clock import Clock
-from dramatiq_recurring.current import Pass
+from dramatiq_recurring.backends.clock import Clock
+from dramatiq_recurring.backends.store import Store
 from dramatiq_recurring.errors import BackendError, LeaseLost
-from dramatiq_recurring.records import Outcome
 from dramatiq_recurring.rules import chains
-from dramatiq_recurring.runtime import turns
-from dramatiq_recurring.runtime.claims import Claim, Verdict
-from dramatiq_recurring.runtime.context import Context
-from dramatiq_recurring.runtime.engine import Engine
-from dramatiq_recurring.store import Store
+from dramatiq_recurring.rules.records import Outcome
+from dramatiq_recurring.worker import turns
+from dramatiq_recurring.worker.claims import Claim, Verdict
+from dramatiq_recurring.worker.context import Context
+from dramatiq_recurring.worker.current import Pass
+from dramatiq_recurring.worker.engine import Engine
 
 from . import releases
 from .link import Link

@@ -6,10 +6,10 @@ from functools import partial
 from unittest import mock
 
 from dramatiq_recurring.backends import MemoryBackend
-from dramatiq_recurring.clock import Clock
-from dramatiq_recurring.control import Control
+from dramatiq_recurring.backends.clock import Clock
+from dramatiq_recurring.backends.store import Store
 from dramatiq_recurring.errors import BackendError, ChainNotFound
-from dramatiq_recurring.store import Store
+from dramatiq_recurring.operations.control import Control
 
 from .link import Link
 from .model import Model, Violation
@@ -35,9 +35,9 @@ class World:
         self._paused = set()
         self._numbers = itertools.count(1)
         self._patches = ExitStack()
-        for module in ("clock", "current", "store"):
+        for module in ("backends.clock", "worker.current", "backends.store"):
             self._patches.enter_context(mock.patch(f"dramatiq_recurring.{module}.time", self.timeline.as_time_module()))
-        self._patches.enter_context(mock.patch("dramatiq_recurring.runtime.reviver.random", self.timeline.random))
+        self._patches.enter_context(mock.patch("dramatiq_recurring.worker.reviver.random", self.timeline.random))
         self.workers = [self._boot() for _ in range(SIZE)]
         self._retired = []
 

@@ -1,0 +1,1 @@
+"""From what users write, in options and the jobs file, to the plan that a worker runs."""

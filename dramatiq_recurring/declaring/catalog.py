@@ -1,0 +1,185 @@
+"""Everything that the app has declared, and the plan that it adds up to once all its actors are known."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from dramatiq import Actor, Broker
+
+from ..errors import DeclarationError
+from ..rules import leases
+from ..rules.records import Spec, chain_key
+from . import declarations, jobs_file
+from . import options as opts
+from .declarations import Declaration
+from .policies import Policies, Policy
+
+
+class Catalog:
+    """`from_file` are the jobs file's entries, and `defaults` the fleet's options."""
+
+    def __init__(
+        self, timezone: str, defaults: opts.Parsed, singleton_queues: frozenset[str], from_file: list[Declaration]
+    ) -> None:
+        self.timezone = timezone
+        self.singleton_queues = singleton_queues
+        self._defaults = defaults
+        self._declared: dict[str, Declaration] = {}
+        self._from_file: dict[str, Declaration] = {}
+        self._steps = {step for entry in from_file if entry.sequence for step in entry.steps}
+        for entry in from_file:
+            _add(self._from_file, entry)
+
+    def add(self, declaration: Declaration) -> None:
+        _add(self._declared, declaration)
+        if declaration.sequence:
+            self._steps.update(declaration.steps)
+
+    def of_decorator(self, actor: Actor[Any, Any]) -> Declaration | None:
+        """Check an actor's options, and give the chain that they declare, if any."""
+        name, owner = actor.actor_name, f"Actor {actor.actor_name!r}"
+        schedule = actor.options.get("recurring")
+        names = opts.OWN_OPTIONS if schedule is None else opts.CHAIN_OPTIONS
+        opts.parse_options(owner, {option: value for option, value in actor.options.items() if option in names})
+        if schedule is None:
+            return None
+        declaration = Declaration(
+            owner, name, (name,), opts.parse_schedule_option(owner, "recurring", schedule, self.timezone)
+        )
+        self.check_call(actor, declaration)
+        return declaration
+
+    def check_call(self, actor: Actor[Any, Any], declaration: Declaration) -> None:
+        declarations.check_call(actor, self._with_file(declaration))
+
+    def _with_file(self, declared: Declaration) -> Declaration:
+        """The file's options for the actor win over the code's, and those for the key over both."""
+        if declared.keyed and (general := self._from_file.get(declared.steps[0])):
+            declared = replace(declared, options=declared.options | general.options)
+        return _overlay(declared, self._from_file.get(declared.name))
+
+    def policies(self, broker: Broker, chains: Iterable[Declaration] = ()) -> Policies:
+        overrides = {name: e.options for name, e in self._from_file.items() if not e.sequence and not e.keyed}
+        singletons = {c.steps[0] for c in chains if not c.sequence and c.options.get("singleton") is True}
+        return Policies(broker, self._defaults, self.singleton_queues, overrides, singletons)
+
+    def declares(self, name: str) -> bool:
+        """Whether it is a declared chain, or a step of one."""
+        if name in self._declared or (name in self._from_file and self._from_file[name].schedule is not None):
+            return True
+        return name in self._steps
+
+    def plan(self, broker: Broker) -> Plan:
+        """Resolve names to actors, and refuse what can't be right."""
+        chains = {name: self._with_file(declared) for name, declared in self._declared.items()}
+        for name, entry in self._from_file.items():
+            _check_actors(broker, entry)
+            jobs_file.check_imports(entry)
+            if name in chains:
+                continue
+            if entry.schedule is not None and entry.steps:
+                chains[name] = self._with_file(entry)
+            elif entry.sequence or entry.keyed or entry.arguments is not None:
+                needs = "a schedule and steps" if entry.sequence else "a schedule"
+                raise DeclarationError(
+                    f"{entry.owner} needs {needs}: the code declares no {name!r}.{opts.suggest(name, chains)}"
+                )
+        scheduled = {chain.steps[0] for chain in chains.values() if not chain.sequence}
+        for chain in chains.values():
+            _check_actors(broker, chain)
+            if chain.sequence and chain.name in broker.actors:
+                raise DeclarationError(f"{chain.owner} has the name of an actor. Give the sequence another.")
+            for step in chain.steps:
+                if chain.sequence and step in scheduled:
+                    raise DeclarationError(
+                        f"{chain.owner}: the step {step!r} has a schedule of its own. Remove it, or the step."
+                    )
+                declarations.check_call(broker.get_actor(step), chain)
+        return Plan(broker, self.policies(broker, chains.values()), chains.values())
+
+
+class Plan:
+    """What a worker runs, and how."""
+
+    def __init__(self, broker: Broker, policies: Policies, chains: Iterable[Declaration]) -> None:
+        self.actors = dict(broker.actors)
+        self.specs: dict[str, Spec] = {}
+        self._policies = policies
+        self._steps: dict[tuple[str, str], Policy] = {}
+        #: For each actor whose ordinary messages need leases: how they run, and the chains whose leases they take.
+        self.gated: dict[str, tuple[Policy, tuple[str, ...]]] = {}
+        for chain in chains:
+            steps = [
+                policies.of_step(step, chain) if chain.sequence else policies.of_chain(step, chain.options)
+                for step in chain.steps
+            ]
+            self.specs[chain.name] = policies.spec(chain, steps)
+            for step, policy in zip(chain.steps, steps, strict=True):
+                self._steps[chain.name, step] = policy
+                if not chain.keyed:
+                    first, keys = self.gated.get(step, (policy, ()))
+                    self.gated[step] = first, (*keys, chain_key(chain.name))
+        self.fan_out_limits = {}
+        for name in self.actors:
+            policy = policies.of_ordinary(name)
+            self.fan_out_limits[name] = policy.fan_out_limit
+            if policy.leases:
+                self.gated.setdefault(name, (policy, ()))
+
+    @cached_property
+    def longest_ttls(self) -> dict[str, int]:
+        """For each shared lease's key, the longest that anything declared here holds it."""
+        users: list[tuple[Policy, str | None]] = [
+            (policy, self.specs[chain].schedule) for (chain, _), policy in self._steps.items()
+        ]
+        longest: dict[str, int] = {}
+        for policy, schedule in users + [(policy, None) for policy, chains in self.gated.values() if not chains]:
+            for key in policy.lease_keys:
+                longest[key] = max(longest.get(key, 0), policy.lease_ttl or leases.default_ttl(schedule))
+        return longest
+
+    def policy(self, chain: str, actor: str, stored_options: str | None) -> Policy | None:
+        """None if this app can't run that pass. `stored_options` is None unless the chain was made at run time."""
+        if stored_options is None:
+            return self._steps.get((chain, actor))
+        if actor not in self.actors:
+            return None
+        options = json.loads(stored_options) if stored_options else {}
+        return self._policies.of_chain(actor, self._policies.overridden(actor, options))
+
+    def declared_steps(self) -> set[str]:
+        return {actor for _, actor in self._steps}
+
+
+def _add(chains: dict[str, Declaration], declaration: Declaration) -> None:
+    if declaration.name in chains:
+        fix = "Give each its own name" if declaration.sequence else "Give each schedule its own key"
+        raise DeclarationError(f"{declaration.owner}: the chain {declaration.name!r} is declared twice. {fix}.")
+    chains[declaration.name] = declaration
+
+
+def _overlay(declared: Declaration, entry: Declaration | None) -> Declaration:
+    if entry is None:
+        return declared
+    if entry.sequence != declared.sequence:
+        raise DeclarationError(
+            f"{entry.owner}: in the code, {entry.name!r} is {'a sequence' if declared.sequence else 'an actor'}."
+        )
+    return replace(
+        entry,
+        steps=entry.steps or declared.steps,
+        schedule=entry.schedule or declared.schedule,
+        arguments=declared.arguments if entry.arguments is None else entry.arguments,
+        options=declared.options | entry.options,
+    )
+
+
+def _check_actors(broker: Broker, declaration: Declaration) -> None:
+    for step in declaration.steps:
+        if step not in broker.actors:
+            hint = opts.suggest(step, broker.actors) or " Import the module that declares it."
+            raise DeclarationError(f"{declaration.owner}: the broker has no actor named {step!r}.{hint}")

@@ -1,0 +1,155 @@
+"""Checks options as users write them, and gives them in the form used inside: durations in microseconds."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
+from datetime import timedelta
+from difflib import get_close_matches
+from typing import Any, TypedDict
+
+from ..errors import DeclarationError
+from ..rules.records import CatchUp
+from ..rules.units import MILLISECOND, MINUTE, SECOND, from_timedelta
+from ..schedules import Schedule, ScheduleError, as_schedule, parse_duration
+
+#: Ten years. Dramatiq's own "no limit" is infinity, which a message can't carry as JSON.
+NO_TIME_LIMIT = 10 * 365 * 24 * 60 * MINUTE
+#: Characters in a key or a lease's name.
+NAME_LIMIT = 200
+
+Duration = str | timedelta
+ScheduleLike = str | timedelta | Schedule
+Parsed = dict[str, Any]
+
+
+class Options(TypedDict, total=False):
+    """The options of a chain. docs/options.md has their meanings and defaults."""
+
+    warn_after: Duration
+    singleton: bool | str
+    lease_ttl: Duration
+    fan_out_limit: int
+    catch_up: CatchUp
+    jitter: Duration
+    only_if: Callable[[], object]
+    stale_after: Duration
+    time_limit: Duration | float
+    max_retries: int | None
+    min_backoff: Duration | float
+    max_backoff: Duration | float
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """A sentence that names the nearest of `known`, with a space before it, or nothing."""
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    nearest = get_close_matches(str(name).casefold(), by_folded, n=1, cutoff=0.4)
+    return f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
+
+
+def check_name(value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError(f"{value!r} is not a name. Write some text.")
+    if len(value) > NAME_LIMIT:
+        raise ValueError(f"{value[:20]!r}... is over the limit of {NAME_LIMIT} characters.")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"{value!r} has half of a surrogate pair, so it is not text.") from None
+    return value
+
+
+def _duration(value: object) -> int:
+    return from_timedelta(parse_duration(value))
+
+
+def _milliseconds(value: object) -> int:
+    """Dramatiq's own options keep their meaning, so here a bare number is milliseconds."""
+    if isinstance(value, int | float) and not isinstance(value, bool) and value >= 0:
+        return NO_TIME_LIMIT if value == math.inf else int(value * MILLISECOND)
+    return _duration(value)
+
+
+def _lease_ttl(value: object) -> int:
+    if (ttl := _duration(value)) < SECOND:
+        raise ValueError(f'{value!r} leaves no time to renew the lease. Write "1s" or more.')
+    return ttl
+
+
+def _singleton(value: object) -> bool | str:
+    if not isinstance(value, bool | str):
+        raise ValueError(f"{value!r} is neither True nor the name of a lease.")
+    return value if isinstance(value, bool) else check_name(value)
+
+
+def _whole_number(least: int) -> Callable[[object], int]:
+    def parse(value: object) -> int:
+        if isinstance(value, bool) or not isinstance(value, int) or value < least:
+            raise ValueError(f"{value!r} is not a whole number. Write one that is {least} or more.")
+        return value
+
+    return parse
+
+
+def _catch_up(value: object) -> str:
+    if not isinstance(value, str) or (choice := value.strip().lower()) not in ("once", "skip", "all"):
+        raise ValueError(f'{value!r} is not a choice. Write "once", "skip" or "all".')
+    return choice
+
+
+def _only_if(value: object) -> object:
+    if not callable(value) or inspect.iscoroutinefunction(value):
+        raise ValueError(f"{value!r} is not a plain function. Pass one that takes no arguments and is not async.")
+    return value
+
+
+def _flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{value!r} is neither true nor false.")
+    return value
+
+
+_PARSERS: dict[str, Callable[[object], object]] = {
+    "warn_after": _duration,
+    "singleton": _singleton,
+    "lease_ttl": _lease_ttl,
+    "fan_out_limit": _whole_number(1),
+    "catch_up": _catch_up,
+    "jitter": _duration,
+    "only_if": _only_if,
+    "stale_after": _duration,
+    "time_limit": _milliseconds,
+    "max_retries": _whole_number(0),
+    "min_backoff": _milliseconds,
+    "max_backoff": _milliseconds,
+    "stop_on_failure": _flag,
+}
+CHAIN_OPTIONS = frozenset(Options.__annotations__)
+SEQUENCE_OPTIONS = CHAIN_OPTIONS | {"stop_on_failure"}
+DRAMATIQ_DURATIONS = frozenset({"time_limit", "min_backoff", "max_backoff"})
+OWN_OPTIONS = CHAIN_OPTIONS - DRAMATIQ_DURATIONS - {"max_retries"}
+
+
+def parse_options(owner: str, given: Mapping[str, object], allowed: Collection[str] = CHAIN_OPTIONS) -> Parsed:
+    """`owner` starts any error, as in "Actor 'digest'". None means unset, but for `max_retries` it means no limit."""
+    parsed: Parsed = {}
+    for name, value in given.items():
+        if name not in allowed:
+            raise DeclarationError(f"{owner}: there is no option {name!r}.{suggest(name, allowed)}")
+        try:
+            if value is not None:
+                parsed[name] = _PARSERS[name](value)
+            elif name == "max_retries":
+                parsed[name] = None
+        except ValueError as error:
+            raise DeclarationError(f"{owner}, option {name}: {error}") from None
+    return parsed
+
+
+def parse_schedule_option(owner: str, option: str, value: object, timezone: str) -> str:
+    """The schedule as text that names its zone."""
+    try:
+        return str(as_schedule(value, timezone))
+    except ScheduleError as error:
+        raise DeclarationError(f"{owner}, option {option}: {error}") from None

@@ -1,0 +1,164 @@
+"""Layers the fleet's, the actor's and the chain's options into how a pass runs, and into what is stored of a chain."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dramatiq import Actor, Broker
+from dramatiq.middleware import Retries, TimeLimit
+
+from ..errors import DeclarationError
+from ..rules.records import Spec, Step, lease_key
+from ..rules.units import MILLISECOND, MINUTE
+from . import options as opts
+from .declarations import Declaration
+
+DEFAULT_WARN_AFTER = 5 * MINUTE
+_STOCK_TIME_LIMIT = 10 * MINUTE
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """How the passes of one actor run in one chain."""
+
+    actor: Actor[Any, Any]
+    #: The chain's name without its key, which is safe on metrics.
+    label: str
+    leases: tuple[str, ...]
+    lease_keys: tuple[str, ...]
+    #: None when it follows the schedule.
+    lease_ttl: int | None
+    warn_after: int
+    fan_out_limit: int | None
+    conditions: tuple[Callable[[], object], ...]
+    #: Dramatiq's own options, in its units, to set on the message.
+    message_options: Mapping[str, Any]
+    #: False for a step whose actor asks for no retries.
+    retried: bool
+    make_up: bool
+    allowance: int
+
+
+class Policies:
+    """`overrides` are the jobs file's options by actor. `singletons` are actors that a declaration has made so."""
+
+    def __init__(
+        self,
+        broker: Broker,
+        defaults: opts.Parsed,
+        singleton_queues: Collection[str],
+        overrides: Mapping[str, opts.Parsed],
+        singletons: Collection[str],
+    ) -> None:
+        self._broker = broker
+        self._defaults = defaults
+        self._singleton_queues = singleton_queues
+        self._overrides = overrides
+        self._singletons = singletons
+        self._time_limits = next((m for m in broker.middleware if isinstance(m, TimeLimit)), None)
+        self._retries = next((m for m in broker.middleware if isinstance(m, Retries)), None)
+        self._cache: dict[object, Policy] = {}
+
+    def of_chain(self, actor: str, options: opts.Parsed) -> Policy:
+        """Shared between chains with the same options, of which there may be very many."""
+        key = actor, tuple(options.items())
+        if (policy := self._cache.get(key)) is None:
+            if len(self._cache) > 10_000:
+                self._cache.clear()
+            policy = self._cache[key] = self._build(actor, actor, self._layers(actor, options))
+        return policy
+
+    def overridden(self, actor: str, options: opts.Parsed) -> opts.Parsed:
+        return options | self._overrides.get(actor, {})
+
+    def of_step(self, actor: str, sequence: Declaration) -> Policy:
+        """A sequence's options are defaults for its steps, but its `singleton` and `only_if` add to theirs."""
+        fleet = {name: value for name, value in self._defaults.items() if name != "max_retries" or value == 0}
+        options = fleet | sequence.options | self._own(actor) | self._overrides.get(actor, {})
+        return self._build(actor, sequence.name, options, sequence.options)
+
+    def of_ordinary(self, actor: str) -> Policy:
+        fleet = {
+            name: self._defaults[name] for name in self._defaults.keys() & {"warn_after", "lease_ttl", "fan_out_limit"}
+        }
+        return self._build(
+            actor, actor, fleet | self._own(actor, opts.OWN_OPTIONS) | self._overrides.get(actor, {}), ordinary=True
+        )
+
+    def spec(self, declaration: Declaration, steps: list[Policy], *, run_time: bool = False) -> Spec:
+        assert declaration.schedule is not None
+        given = declaration.options
+        actor = declaration.steps[0]
+        chosen = self.overridden(actor, given) if run_time else given
+        options = self._defaults | given if declaration.sequence else self._layers(actor, chosen)
+        return Spec(
+            declaration.schedule,
+            tuple(Step(step.actor.actor_name, step.allowance, step.leases) for step in steps),
+            declaration.arguments or "",
+            options.get("catch_up", "once"),
+            options.get("jitter", 0),
+            options.get("stale_after"),
+            declaration.sequence,
+            options.get("stop_on_failure", False),
+            run_time,
+            _dump_pass_options(given) if run_time else "",
+        )
+
+    def _layers(self, actor: str, options: opts.Parsed) -> opts.Parsed:
+        return self._defaults | self._own(actor) | options
+
+    def _own(self, actor: str, names: Collection[str] = opts.CHAIN_OPTIONS) -> opts.Parsed:
+        given = {name: value for name, value in self._broker.get_actor(actor).options.items() if name in names}
+        return opts.parse_options(f"Actor {actor!r}", given)
+
+    def _build(
+        self,
+        name: str,
+        label: str,
+        options: opts.Parsed,
+        sequence: opts.Parsed | None = None,
+        *,
+        ordinary: bool = False,
+    ) -> Policy:
+        actor = self._broker.get_actor(name)
+        layers = [sequence or {}, options]
+        leases = {f"queue:{actor.queue_name}"} if actor.queue_name in self._singleton_queues else set()
+        if name in self._singletons:
+            leases.add(f"actor:{name}")
+        for singleton in filter(None, (layer.get("singleton") for layer in layers)):
+            leases.add(f"actor:{name}" if singleton is True else f"group:{singleton}")
+
+        if "time_limit" in options and self._time_limits is None:
+            raise DeclarationError(f"Actor {name!r} has a time_limit, but the broker has no TimeLimit middleware.")
+        if "time_limit" not in options and self._time_limits is not None and not ordinary:
+            limit = opts.parse_options("TimeLimit", {"time_limit": self._time_limits.time_limit})["time_limit"]
+            stock = limit == _STOCK_TIME_LIMIT and sequence is None
+            options = options | {"time_limit": opts.NO_TIME_LIMIT if stock else limit}
+        message_options = {key: options[key] // MILLISECOND for key in opts.DRAMATIQ_DURATIONS if key in options}
+        if "max_retries" in options:
+            message_options["max_retries"] = options["max_retries"]
+
+        warn_after = options.get("warn_after", DEFAULT_WARN_AFTER)
+        time_limit = options.get("time_limit", opts.NO_TIME_LIMIT)
+        return Policy(
+            actor=actor,
+            label=label,
+            leases=tuple(sorted(leases)),
+            lease_keys=tuple(map(lease_key, sorted(leases))),
+            lease_ttl=options.get("lease_ttl"),
+            warn_after=warn_after,
+            fan_out_limit=options.get("fan_out_limit"),
+            conditions=tuple(dict.fromkeys(layer["only_if"] for layer in layers if "only_if" in layer)),
+            message_options=message_options,
+            retried=sequence is None or "max_retries" in options or "retry_when" in actor.options,
+            make_up=options.get("max_retries", self._retries.max_retries if self._retries else None) != 0,
+            allowance=warn_after if time_limit == opts.NO_TIME_LIMIT else max(time_limit, warn_after),
+        )
+
+
+def _dump_pass_options(options: opts.Parsed) -> str:
+    stored = {name: value for name, value in options.items() if name not in ("catch_up", "jitter", "stale_after")}
+    return json.dumps(stored, sort_keys=True) if stored else ""

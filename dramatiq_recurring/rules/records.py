@@ -1,0 +1,258 @@
+"""What a backend stores, as JSON. Field names are part of the stored format; times are in microseconds."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from hashlib import blake2b
+from typing import Annotated, Literal
+from urllib.parse import quote
+
+import msgspec
+
+FORMAT_VERSION = 1
+
+CHAIN_PREFIX = "chain:"
+LEASE_PREFIX = "lease:"
+MANIFEST_PREFIX = "manifest:"
+FLEET_KEY = "fleet"
+
+CatchUp = Literal["once", "skip", "all"]
+#: Trace id, span id and flags in hex, joined by dashes, or empty.
+TraceContext = str
+
+
+class Outcome(StrEnum):
+    """How a pass ended."""
+
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    LOST = "lost"
+    SKIPPED = "skipped"
+
+
+class Cause(StrEnum):
+    """Why a pass ran."""
+
+    SCHEDULE = "schedule"
+    TRIGGER = "trigger"
+    MESSAGE = "message"
+
+
+class Frozen(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """An immutable value. Structs rather than dataclasses: every pass copies and encodes a dozen of them."""
+
+
+class Step(Frozen, frozen=True):
+    actor: str
+    #: How long the step may take before the chain counts as stale.
+    allowance: int
+    #: Names of its shared leases, for `status`. A worker takes the ones that its own code names.
+    leases: tuple[str, ...] = ()
+
+
+class Spec(Frozen, frozen=True):
+    """What a chain's owner asked for."""
+
+    schedule: str
+    steps: Annotated[tuple[Step, ...], msgspec.Meta(min_length=1)]
+    #: JSON of `[args, kwargs]`, or empty.
+    arguments: str = ""
+    catch_up: CatchUp = "once"
+    jitter: int = 0
+    stale_after: int | None = None
+    sequence: bool = False
+    stop_on_failure: bool = False
+    #: Made by `schedule()`, so the backend rather than the code owns it.
+    run_time: bool = False
+    #: JSON of the options given to `schedule()` that shape a pass, or empty.
+    options: str = ""
+
+
+class Run(Frozen, frozen=True):
+    """A position in one occurrence: the step that comes next, and when."""
+
+    occurrence: int
+    due: int
+    step: str
+    done: tuple[str, ...] = ()
+    #: Attempts at this step that have ended, and how many of them were lost.
+    attempts: int = 0
+    losses: int = 0
+    make_up: bool = False
+    #: Occurrences passed over to reach this one.
+    missed: int = 0
+    #: A triggered run of one step of a sequence.
+    alone: bool = False
+    next_in: int | None = None
+    #: Set when the schedule changes during the run: the next occurrence is the first after this, not after its own.
+    resume_after: int | None = None
+    trace: TraceContext = ""
+
+
+class StepState(Frozen, frozen=True):
+    """What one step of a chain carries from pass to pass."""
+
+    #: JSON given to `save()`, or empty.
+    state: str = ""
+    #: The start of the last pass that succeeded, and the end of the last that succeeded or was skipped.
+    succeeded_at: int | None = None
+    healthy_at: int | None = None
+    #: The first occurrence to go wrong since then.
+    owed: int | None = None
+
+
+class Entry(Frozen, frozen=True):
+    """One pass in a chain's history."""
+
+    step: str
+    occurrence: int
+    started: int
+    ended: int
+    outcome: Outcome
+    worker: str
+    attempt: int = 1
+    cause: Cause = Cause.SCHEDULE
+    missed: int = 0
+    error: str = ""
+    trace: TraceContext = ""
+    #: Counts the chain's passes from 1.
+    number: int = 0
+
+
+class Chain(Frozen, frozen=True):
+    name: str
+    spec: Spec
+    #: When it was created, resumed or given a new schedule. Staleness never counts from earlier.
+    since: int
+    #: An instant on a fixed rate's grid; for cron and calendar, the jitter added to each occurrence.
+    phase: int
+    #: The scheduled run in progress or to come. None once a dated schedule has run out.
+    run: Run | None
+    #: When a reviver should next look at it. None when there is nothing to send.
+    attend_at: int | None = None
+    #: Successors sent for the pass to come.
+    copies: int = 0
+    triggers: tuple[Run, ...] = ()
+    #: The reason, which may be empty. None when not paused.
+    paused: str | None = None
+    marks: dict[str, StepState] = {}
+    last: Entry | None = None
+    #: The latest occurrence of the schedule to have had a pass.
+    previous: int | None = None
+    #: Outcomes of the latest passes, a letter each, oldest first.
+    recent: str = ""
+    passes: int = 0
+    missed: int = 0
+
+
+class Hold(Frozen, frozen=True):
+    """A claim. The same one is written to every lease that a pass takes."""
+
+    worker: str
+    #: Tells a worker its own claim when the reply to it was lost.
+    ticket: int
+    step: str
+    occurrence: int
+    started: int
+    ttl: int
+    expires: int
+    warn_at: int
+    cause: Cause = Cause.SCHEDULE
+    attempt: int = 1
+    #: Whether the pass is made up if it is lost.
+    make_up: bool = True
+    cancelled: bool = False
+    progress: tuple[int, int | None] | None = None
+    trace: TraceContext = ""
+    run_trace: TraceContext = ""
+
+
+class Waiter(Frozen, frozen=True):
+    name: str
+    since: int
+    until: int
+
+
+class Liveness(Frozen, frozen=True):
+    since: int
+    until: int
+
+
+class Fleet(Frozen, frozen=True):
+    """The manifests of live workers, by digest."""
+
+    #: Differs from what a worker saw before only if the backend lost its data.
+    born: int
+    restored: bool = False
+    manifests: dict[str, Liveness] = {}
+
+
+class Manifest(Frozen, frozen=True):
+    """What a worker declares: the digest of each chain's spec, and the actors that it can run."""
+
+    chains: dict[str, str]
+    actors: tuple[str, ...]
+
+
+class Record(Frozen, frozen=True):
+    """The value under one key. Any record is a lease; a chain's own lease shares its record, to halve the writes."""
+
+    v: int
+    token: int = 0
+    hold: Hold | None = None
+    waiters: tuple[Waiter, ...] = ()
+    chain: Chain | None = None
+    fleet: Fleet | None = None
+    manifest: Manifest | None = None
+
+
+#: Stands for a key with nothing under it.
+BLANK = Record(FORMAT_VERSION)
+
+
+class Unreadable(ValueError):
+    """A record is corrupt, or a later release wrote it."""
+
+
+class _Versioned(msgspec.Struct):
+    v: int
+
+
+_encoder = msgspec.json.Encoder()
+_decoder = msgspec.json.Decoder(Record)
+
+
+def encode(value: Frozen) -> str:
+    return _encoder.encode(value).decode()
+
+
+def decode(data: bytes) -> Record:
+    try:
+        try:
+            record = _decoder.decode(data)
+            if record.v == FORMAT_VERSION:
+                return record
+        except msgspec.ValidationError:
+            if msgspec.json.decode(data, type=_Versioned).v == FORMAT_VERSION:
+                raise
+        version = msgspec.json.decode(data, type=_Versioned).v
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise Unreadable(f"it is corrupt ({error})") from None
+    raise Unreadable(f"it has format version {version}, and this release reads {FORMAT_VERSION}")
+
+
+def digest(value: Frozen) -> str:
+    return blake2b(msgspec.json.encode(value, order="deterministic"), digest_size=8).hexdigest()
+
+
+def escape(name: str) -> str:
+    """Any text as ASCII with no spaces or wildcards, so that backends need no escaping of their own."""
+    return quote(name, safe=":", errors="surrogatepass")
+
+
+def chain_key(name: str) -> str:
+    return CHAIN_PREFIX + escape(name)
+
+
+def lease_key(name: str) -> str:
+    return LEASE_PREFIX + escape(name)

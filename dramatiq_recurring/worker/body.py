@@ -1,0 +1,137 @@
+"""Wraps an actor's function, the only place that knows when its body really starts and really ends."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import threading
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from typing import Any
+
+from dramatiq import Actor
+from dramatiq.asyncio import async_to_sync
+from dramatiq.middleware import Interrupt, SkipMessage
+from opentelemetry import context as otel_context
+from opentelemetry import trace
+
+from ..fanout.scope import current_scope
+from ..rules.records import Outcome
+from .passes import ActivePass
+
+#: The pass whose body is running in this context.
+running_pass: ContextVar[ActivePass | None] = ContextVar("dramatiq_recurring.pass", default=None)
+
+_wrapping = threading.Lock()
+_ASYNC_TO_SYNC = async_to_sync(asyncio.sleep).__code__
+_GUARDED = "_dramatiq_recurring_guarded"
+
+
+class Declined(SkipMessage):
+    """`only_if` was false."""
+
+
+def guard(actor: Actor[Any, Any]) -> None:
+    """Wrap the actor's function, unless that has been done."""
+    if not hasattr(actor.fn, _GUARDED):
+        with _wrapping:
+            if not hasattr(actor.fn, _GUARDED):
+                actor.fn = _guarded(actor, actor.fn)
+
+
+def _guarded(actor: Actor[Any, Any], fn: Any) -> Callable[..., Any]:
+    body = _to_the_end(fn.__wrapped__) if getattr(fn, "__code__", None) is _ASYNC_TO_SYNC else fn
+
+    @functools.wraps(fn)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        active = current_scope.get()
+        if isinstance(active, ActivePass) and not active.entered and active.turn.policy.actor is actor:
+            return _run(active, body, args, kwargs)
+        # A direct call. From inside another actor's pass, it must not be able to overwrite that pass's state.
+        outer = running_pass.get()
+        if outer is None or outer.turn.policy.actor is actor:
+            return fn(*args, **kwargs)
+        token = running_pass.set(None)
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            running_pass.reset(token)
+
+    setattr(guarded, _GUARDED, True)
+    return guarded
+
+
+def _run(active: ActivePass, body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    active.entered = True
+    token = running_pass.set(active)
+    attached = otel_context.attach(trace.set_span_in_context(active.span)) if active.trace else None
+    try:
+        try:
+            active.target.arm()
+            if active.interrupt is not None:
+                active.target.sent = active.interrupt
+                raise active.interrupt()
+            for condition in active.turn.policy.conditions:
+                if not condition():
+                    raise Declined("only_if is false")
+            result = body(*args, **kwargs)
+        finally:
+            active.target.disarm()
+        active.outcome = Outcome.SUCCEEDED
+        return result
+    except SkipMessage:
+        active.outcome = Outcome.SKIPPED
+        raise
+    except BaseException as error:
+        active.outcome, active.error = Outcome.FAILED, error
+        raise
+    finally:
+        # Again, in case one of Dramatiq's interrupts cut the first call short.
+        active.target.disarm()
+        if attached is not None:
+            otel_context.detach(attached)
+        running_pass.reset(token)
+        active.close()
+
+
+def _to_the_end(fn: Callable[..., Awaitable[Any]]) -> Callable[..., Any]:
+    """Dramatiq waits a second for a coroutine that it has cancelled. This waits until the coroutine has ended."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # Whichever side takes `start` first decides whether the coroutine runs at all.
+        start, ended = threading.Lock(), threading.Event()
+
+        async def run() -> Any:
+            if not start.acquire(blocking=False):
+                return None
+            try:
+                return await fn(*args, **kwargs)
+            except Interrupt as interrupt:
+                raise _Carried from interrupt
+            finally:
+                ended.set()
+
+        try:
+            return async_to_sync(run)()
+        except (_Carried, RuntimeError) as error:
+            # The RuntimeError is Dramatiq's, when it gives up waiting.
+            if isinstance(error.__cause__, Interrupt):
+                raise error.__cause__ from None
+            raise
+        finally:
+            if not start.acquire(blocking=False):
+                _wait_through_interrupts(ended)
+
+    return call
+
+
+class _Carried(Exception):
+    """Takes an interrupt that the coroutine itself raised, as `save` may, across to the worker thread."""
+
+
+def _wait_through_interrupts(event: threading.Event) -> None:
+    while not event.is_set():
+        try:
+            event.wait()
+        except Interrupt:
+            continue

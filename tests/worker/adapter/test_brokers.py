@@ -1,0 +1,307 @@
+"""The promises on each broker, under gevent and asyncio, and where the hand-off can't be used."""
+
+import threading
+import time
+from itertools import pairwise
+from urllib.parse import urlsplit
+
+import dramatiq
+import psycopg
+import pytest
+import redis
+from dramatiq.brokers.stub import StubBroker
+from dramatiq_postgres.schema import generate_init_sql
+
+from dramatiq_recurring import Recurring, current_pass
+from tests import servers
+from tests.fleet import assert_no_overlap, wait_until
+from tests.proxy import Proxy
+
+MODES = ("on", "off")
+#: Chains for a worker with the hand-off "on", and for one with it "off". The period is long enough for the broker.
+CHAINS = """
+    for mode in ("on", "off"):
+        options = {"queue_name": f"{NAMESPACE}-{mode}", "lease_ttl": "5s"}
+        dramatiq.actor(lambda: note("tick"), actor_name=f"tick-{mode}", recurring="every 2s", **options)
+        dramatiq.actor(lambda: note("daily"), actor_name=f"daily-{mode}", recurring="every 24h", **options)
+"""
+
+
+def create_queues(fleet):
+    """Dramatiq 2.1 may consume a RabbitMQ delay queue before it exists, and log an error that isn't ours."""
+    if fleet.environment["FLEET_BROKER"].startswith("amqp"):
+        fleet.run("b = dramatiq.get_broker(); [b.declare_queue(q, ensure=True) for q in b.get_declared_queues()]")
+
+
+def start_both(fleet, **options):
+    """One worker with the hand-off and one without, each on queues of its own."""
+    for mode in MODES:
+        queues = f"{fleet.namespace}-{mode}", f"{fleet.namespace}-{mode}-single"
+        fleet.start("--queues", *queues, wait=False, FLEET_HANDOFF=mode, dramatiq_worker_timeout="200", **options)
+    return fleet.commands
+
+
+def wait_for_ticks(fleet, count):
+    counts = {mode: len(fleet.events(chain=f"tick-{mode}")) + count for mode in MODES}
+    for mode in MODES:
+        fleet.wait_for("tick", counts[mode], chain=f"tick-{mode}")
+
+
+def assert_chains_kept_their_grids(fleet):
+    for mode in MODES:
+        ticks = fleet.events(chain=f"tick-{mode}", attempt=1)
+        gaps = [round((b.occurrence - a.occurrence) * 1000) for a, b in pairwise(ticks)]
+        assert gaps and all(gap > 0 and gap % 2000 == 0 for gap in gaps)
+        assert all(tick.at >= tick.occurrence for tick in ticks)
+        assert len(fleet.events(chain=f"daily-{mode}", attempt=1)) == 1
+
+
+@pytest.fixture(scope="module")
+def rabbitmq_server():
+    with servers.RabbitMQ() as server:
+        yield server
+
+
+@pytest.fixture
+def broker_url(request, namespace):
+    server = request.getfixturevalue(f"{request.param}_server")
+    if request.param != "postgres":
+        return server.url
+    url = f"{server.url.rpartition('/')[0]}/{namespace}"
+    for where, statement in ((server.url, f"CREATE DATABASE {namespace}"), (url, generate_init_sql())):
+        with psycopg.connect(where, autocommit=True) as connection:
+            connection.execute(statement)
+    return url
+
+
+@pytest.mark.parametrize(
+    ("broker_url", "backend_server"),
+    [("redis", "redis"), ("rabbitmq", "redis"), ("rabbitmq", "postgres"), ("postgres", "postgres")],
+    indirect=True,
+)
+def test_chains_run_and_singleton_queues_lose_no_message(make_fleet, broker_url, backend_server):
+    one_server = urlsplit(broker_url).port == backend_server.port
+    fleet = make_fleet(broker_url, broker_url if one_server else backend_server.url)
+    fleet.write(f"""
+    queues = [NAMESPACE + "-on-single", NAMESPACE + "-off-single"]
+    set_up(singleton_queues=queues)
+    {CHAINS}
+    def charge(n):
+        note("start")
+        wait_for("go")
+        time.sleep(0.02)
+        note("end", n=n)
+
+    charges = [dramatiq.actor(charge, actor_name=queue, queue_name=queue, max_retries=0) for queue in queues]
+    """)
+    fleet.run("[charge.send(n) for charge in charges for n in range(8)]")
+    create_queues(fleet)
+    commands = start_both(fleet, threads=2)
+    # The first message holds its lease meanwhile, so that the others must wait.
+    wait_for_ticks(fleet, 2)
+    fleet.set("go")
+    for name in commands:
+        assert sorted(event.n for event in fleet.wait_for("end", 8, worker=name)) == list(range(8))
+        assert_no_overlap(fleet.events(worker=name))
+    assert_chains_kept_their_grids(fleet)
+    assert not any("Traceback" in command.log for command in commands.values())
+
+
+def test_rabbitmq_closes_no_channel_over_a_daily_chain_or_a_long_pass(make_fleet, redis_server):
+    with servers.RabbitMQ(consumer_timeout_ms=2500) as rabbitmq:
+        fleet = make_fleet(rabbitmq.url, redis_server.url)
+        fleet.write("""
+            set_up()
+            dramatiq.actor(lambda: note("tick"), actor_name="tick", recurring="every 2s")
+            dramatiq.actor(lambda: note("near"), actor_name="near", recurring="every 55s")
+
+            @dramatiq.actor(recurring="every 24h")
+            def daily():
+                note("start")
+                wait_for("release")
+        """)
+        create_queues(fleet)
+        command = fleet.start()
+        [start] = fleet.wait_for("start")
+        fleet.wait_until(lambda: any(tick.at > start.at + 3.5 for tick in fleet.events("tick")))
+        fleet.set("release")
+        fleet.wait_until(lambda: fleet.outcomes("daily") == ["succeeded"])
+        assert len(fleet.events("start")) == 1
+        assert "PRECONDITION_FAILED" not in command.log and "CRITICAL" not in command.log
+        command.kill()
+        rabbitmq.kill()
+
+
+def test_chains_resume_after_rabbitmq_is_purged_or_restarts(make_fleet, rabbitmq_server, redis_server):
+    fleet = make_fleet(rabbitmq_server.url, redis_server.url)
+    fleet.write("\n    set_up()" + CHAINS)
+    start_both(fleet)
+    wait_for_ticks(fleet, 1)
+    rabbitmq_server.kill()
+    rabbitmq_server.start()
+    fleet.run("""
+        broker = dramatiq.get_broker()
+        for queue in broker.get_declared_queues():
+            broker.declare_queue(queue, ensure=True)
+            for name in (queue, queue + ".DQ"):
+                broker.channel.queue_purge(name)
+    """)
+    wait_for_ticks(fleet, 2)
+    assert_chains_kept_their_grids(fleet)
+
+
+def test_chains_resume_after_a_redis_broker_is_purged_or_restarts(make_fleet, postgres_server):
+    with servers.Redis() as broker:
+        fleet = make_fleet(broker.url, postgres_server.url)
+        fleet.write("\n    set_up()" + CHAINS)
+        commands = start_both(fleet)
+        wait_for_ticks(fleet, 1)
+        with redis.Redis.from_url(broker.url) as client:
+            wait_until(lambda: (keys := client.keys("*.DQ.msgs")) and client.delete(*keys))
+            client.flushall()
+        wait_for_ticks(fleet, 1)
+        broker.kill()
+        fleet.wait_until(lambda: all("connection error" in command.log for command in commands.values()))
+        broker.start()
+        wait_for_ticks(fleet, 1)
+    assert_chains_kept_their_grids(fleet)
+
+
+def test_chains_run_though_the_apps_own_delayed_messages_fill_the_prefetch(make_fleet, redis_server):
+    fleet = make_fleet(redis_server.url)
+    fleet.write(f"""
+    set_up()
+    {CHAINS}
+    reminders = [dramatiq.actor(print, actor_name=m, queue_name=NAMESPACE + "-" + m) for m in ("on", "off")]
+    """)
+    fleet.run("for remind in reminders * 20: remind.send_with_options(delay=3_600_000)")
+    start_both(fleet, dramatiq_delay_queue_prefetch="5")
+    wait_for_ticks(fleet, 2)
+    assert_chains_kept_their_grids(fleet)
+
+
+GREENLETS = """
+    import gevent.monkey
+    assert gevent.monkey.is_module_patched("threading")
+    set_up()
+
+    @dramatiq.actor(recurring="every 200ms", lease_ttl="2s")
+    def job():
+        note("start")
+        try:
+            wait_for("release")
+            time.sleep(0.1)
+        except LeaseLost:
+            note("interrupted")
+            raise
+        finally:
+            note("end")
+"""
+
+COROUTINES = """
+    broker, _ = set_up()
+    broker.add_middleware(dramatiq.middleware.AsyncIO())
+
+    @dramatiq.actor(recurring="every 200ms", lease_ttl="2s")
+    async def job():
+        note("start")
+        try:
+            while not is_set("release"):
+                await asyncio.sleep(0.02)
+            await asyncio.sleep(0.1)
+        except asyncio.CancelledError:
+            note("interrupted")
+            raise
+        finally:
+            note("end")
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend_server"),
+    [("gevent", "redis"), ("gevent", "postgres"), ("async", "redis")],
+    indirect=["backend_server"],
+)
+def test_a_lost_lease_interrupts_a_greenlet_or_a_coroutine_and_the_chain_goes_on(fleet, backend_server, kind):
+    fleet.write(GREENLETS if kind == "gevent" else COROUTINES)
+    fleet.environment["dramatiq_worker_timeout"] = "100"
+    with Proxy(backend_server.port) as proxy:
+        url = backend_server.url.replace(f":{backend_server.port}", f":{proxy.port}")
+        command = fleet.start(gevent=kind == "gevent", threads=1, processes=2, DRAMATIQ_RECURRING_BACKEND=url)
+        fleet.wait_for("start")
+        proxy.hang()
+        fleet.wait_for("interrupted")
+        proxy.heal()
+        fleet.wait_until(lambda: "lost" in fleet.outcomes("job"))
+        fleet.set("release")
+        fleet.wait_until(lambda: fleet.outcomes("job").count("succeeded") >= 3)
+        command.terminate()
+        assert command.wait() == 0
+    assert_no_overlap(fleet.events())
+    assert all(a.token < b.token for a, b in pairwise(fleet.events("start")))
+
+
+class EagerBroker(StubBroker):
+    """Runs each message inside `enqueue`, whatever its delay."""
+
+    def __init__(self):
+        super().__init__()
+        self.depths, self._local = [], threading.local()
+
+    def enqueue(self, message, *, delay=None):
+        self._local.depth = getattr(self._local, "depth", 0) + 1
+        self.depths.append(self._local.depth)
+        proxy = dramatiq.MessageProxy(message)
+        try:
+            self.emit_before("process_message", proxy)
+            result = self.get_actor(message.actor_name)(*proxy.args, **proxy.kwargs)
+            self.emit_after("process_message", proxy, result=result)
+        except dramatiq.middleware.SkipMessage:
+            self.emit_after("skip_message", proxy)
+        finally:
+            if self.acknowledges:
+                self.emit_before("ack", proxy)
+                self.emit_after("ack", proxy)
+            self._local.depth -= 1
+        return message
+
+
+@pytest.mark.parametrize(("handoff", "acknowledges"), [(True, True), (False, True), (False, False)])
+def test_a_broker_that_runs_messages_inside_enqueue_neither_recurses_nor_spins(handoff, acknowledges):
+    broker, passes = EagerBroker(), []
+    broker.acknowledges = acknowledges
+    broker.add_middleware(Recurring(handoff=handoff))
+
+    @dramatiq.actor(broker=broker, recurring="every 1600ms")
+    def tick():
+        passes.append((current_pass().scheduled_at.timestamp(), time.time(), current_pass().token))
+
+    worker, began = dramatiq.Worker(broker, worker_timeout=100), time.monotonic()
+    worker.start()
+    try:
+        wait_until(lambda: len(passes) >= 2, 30)
+    finally:
+        worker.stop()
+    assert set(broker.depths) == {1}
+    assert len(broker.depths) < 5 * (time.monotonic() - began + 1)
+    assert passes[0][0] < passes[1][0] <= passes[1][1]
+    assert 0 < passes[0][2] < passes[1][2]
+
+
+def test_chains_run_on_a_worker_of_another_shape_and_one_line_says_why(make_fleet, redis_server):
+    fleet = make_fleet(redis_server.url)
+    fleet.write("""
+        import dramatiq.worker
+
+        class Reshaped(dramatiq.worker.WorkerThread):
+            def __init__(self, *, pool=None, **arguments):
+                super().__init__(**arguments)
+
+        dramatiq.worker.WorkerThread = Reshaped
+        set_up()
+        dramatiq.actor(lambda: note("tick"), actor_name="tick", recurring="every 300ms")
+    """)
+    command = fleet.start(dramatiq_worker_timeout="100")
+    fleet.wait_for("tick", 3)
+    [line] = [line for line in command.log.splitlines() if "[INFO]" not in line]
+    assert "late" in line and "the arguments of WorkerThread" in line
