@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
@@ -15,7 +14,7 @@ from dramatiq.middleware import SkipMessage
 from .backends import Backend, backend_for_broker, backend_for_url
 from .backends.clock import Clock
 from .backends.store import Store
-from .declaring import declarations, jobs_file
+from .declaring import declarations, django_settings, jobs_file
 from .declaring import options as opts
 from .declaring.catalog import Catalog
 from .declaring.declarations import ActorLike
@@ -55,13 +54,8 @@ class Recurring(Control, Middleware):
     """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Recurring:
-        if cls is Recurring and "django_dramatiq" in sys.modules:
-            # Django makes middleware from a dotted path, so this is the only chance to apply its settings.
-            from . import django
-
-            if django.lists_plain_middleware():
-                return object.__new__(django.Recurring)
-        return object.__new__(cls)
+        # Django makes middleware from a dotted path, so this is the only chance to apply its settings.
+        return object.__new__(DjangoRecurring if cls is Recurring and django_settings.lists_plain_middleware() else cls)
 
     def __init__(
         self,
@@ -304,6 +298,19 @@ class Recurring(Control, Middleware):
 
     def _tenants(self, actor: ActorLike) -> Tenants:
         return Tenants(self.broker, self.catalog, self.store, actor)
+
+
+class DjangoRecurring(Recurring):
+    """Takes its arguments from the `DRAMATIQ_RECURRING` setting, in capitals, and its zone from `TIME_ZONE`.
+
+    Arguments given to the call come first, and the `DRAMATIQ_RECURRING_*` variables last.
+    """
+
+    def __init__(self, backend: str | Backend | None = None, **arguments: Any) -> None:
+        if backend is not None:
+            arguments["backend"] = backend
+        with django_settings.arguments(("backend", *(Recurring.__init__.__kwdefaults__ or ()))) as settings:
+            super().__init__(**settings | arguments)
 
 
 def get_recurring(broker: Broker | None = None) -> Recurring:

@@ -10,8 +10,11 @@ from functools import lru_cache
 import msgspec
 
 from ..errors import BackendError
-from ..rules import chains, leases, outcomes, records
-from ..rules.records import BLANK, FLEET_KEY, Entry, Fleet, Frozen, Record, Unreadable
+from ..rules import chains, encoding, leases, outcomes, records
+from ..rules.encoding import Unreadable
+from ..rules.fleet_records import Fleet
+from ..rules.frozen import Frozen
+from ..rules.records import BLANK, FLEET_KEY, Entry, Record
 from .base import Backend, Row, Write
 from .clock import Clock
 
@@ -190,7 +193,7 @@ class Store:
     def _open(self, row: Row) -> tuple[str, Snapshot]:
         key, version, data = row
         try:
-            record = records.decode(data)
+            record = encoding.decode(data)
         except Unreadable as unreadable:
             # Workers write the fleet record anew from what they know, so a damaged one needn't stop them all.
             return key, Snapshot(version, BLANK, "" if key == FLEET_KEY else str(unreadable))
@@ -217,11 +220,11 @@ def _write(key: str, old: Snapshot, record: Record) -> Write:
         needed = (
             record.hold or record.waiters or record.fleet or record.manifest or key.startswith(records.LEASE_PREFIX)
         )
-        return Write(key, old.version, records.encode(record) if needed else "")
+        return Write(key, old.version, encoding.encode(record) if needed else "")
     attention = chains.attention(record)
     attend_at, where = (attention[0], partition(attention[1], chain.spec.run_time)) if attention else (0, "")
     previous = old.record.chain
     if chain.last is None or (previous is not None and previous.last is chain.last):
-        return Write(key, old.version, records.encode(record), where, attend_at)
-    slot, entry = outcomes.history_slot(chain), records.encode(chain.last)
-    return Write(key, old.version, records.encode(record), where, attend_at, slot, entry)
+        return Write(key, old.version, encoding.encode(record), where, attend_at)
+    slot, entry = outcomes.history_slot(chain), encoding.encode(chain.last)
+    return Write(key, old.version, encoding.encode(record), where, attend_at, slot, entry)

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from .records import Chain, Fleet, Liveness, Manifest
+from .fleet_records import Fleet, Liveness, Manifest
+from .records import Chain
 from .units import MINUTE, SECOND
 
 #: A manifest counts as live this long after an announcement. Workers renew it when a third of that has gone.

@@ -5,7 +5,8 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from . import chains, grid
-from .records import Cause, Chain, Entry, Frozen, Hold, Outcome, Record, Run, StepState
+from .frozen import Frozen
+from .records import Cause, Chain, Entry, Hold, Outcome, Record, Run, StepState
 
 MAKE_UP_LIMIT = 3
 HISTORY_PER_STEP = 20

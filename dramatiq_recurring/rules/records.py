@@ -9,6 +9,9 @@ from urllib.parse import quote
 
 import msgspec
 
+from .fleet_records import Fleet, Manifest, Process, Server
+from .frozen import Frozen
+
 FORMAT_VERSION = 1
 
 CHAIN_PREFIX = "chain:"
@@ -36,10 +39,6 @@ class Cause(StrEnum):
     SCHEDULE = "schedule"
     TRIGGER = "trigger"
     MESSAGE = "message"
-
-
-class Frozen(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    """An immutable value. Structs rather than dataclasses: every pass copies and encodes a dozen of them."""
 
 
 class Step(Frozen, frozen=True):
@@ -135,7 +134,7 @@ class Chain(Frozen, frozen=True):
     triggers: tuple[Run, ...] = ()
     #: The reason, which may be empty. None when not paused.
     paused: str | None = None
-    marks: dict[str, StepState] = {}
+    marks: dict[str, StepState] = msgspec.field(default_factory=dict)
     last: Entry | None = None
     #: The latest occurrence of the schedule to have had a pass.
     previous: int | None = None
@@ -165,33 +164,16 @@ class Hold(Frozen, frozen=True):
     progress: tuple[int, int | None] | None = None
     trace: TraceContext = ""
     run_trace: TraceContext = ""
+    #: From this time a holder that is absent loses the lease. 0 when only `expires` counts.
+    silent_at: int = 0
+    #: The run of the server on which the holder had presence at its last renewal. Empty if it had none.
+    presence: str = ""
 
 
 class Waiter(Frozen, frozen=True):
     name: str
     since: int
     until: int
-
-
-class Liveness(Frozen, frozen=True):
-    since: int
-    until: int
-
-
-class Fleet(Frozen, frozen=True):
-    """The manifests of live workers, by digest."""
-
-    #: Differs from what a worker saw before only if the backend lost its data.
-    born: int
-    restored: bool = False
-    manifests: dict[str, Liveness] = {}
-
-
-class Manifest(Frozen, frozen=True):
-    """What a worker declares: the digest of each chain's spec, and the actors that it can run."""
-
-    chains: dict[str, str]
-    actors: tuple[str, ...]
 
 
 class Record(Frozen, frozen=True):
@@ -204,41 +186,14 @@ class Record(Frozen, frozen=True):
     chain: Chain | None = None
     fleet: Fleet | None = None
     manifest: Manifest | None = None
+    server: Server | None = None
+    process: Process | None = None
+    #: Every write raises it, so of two copies the later is known.
+    revision: int = 0
 
 
 #: Stands for a key with nothing under it.
 BLANK = Record(FORMAT_VERSION)
-
-
-class Unreadable(ValueError):
-    """A record is corrupt, or a later release wrote it."""
-
-
-class _Versioned(msgspec.Struct):
-    v: int
-
-
-_encoder = msgspec.json.Encoder()
-_decoder = msgspec.json.Decoder(Record)
-
-
-def encode(value: Frozen) -> str:
-    return _encoder.encode(value).decode()
-
-
-def decode(data: bytes) -> Record:
-    try:
-        try:
-            record = _decoder.decode(data)
-            if record.v == FORMAT_VERSION:
-                return record
-        except msgspec.ValidationError:
-            if msgspec.json.decode(data, type=_Versioned).v == FORMAT_VERSION:
-                raise
-        version = msgspec.json.decode(data, type=_Versioned).v
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise Unreadable(f"it is corrupt ({error})") from None
-    raise Unreadable(f"it has format version {version}, and this release reads {FORMAT_VERSION}")
 
 
 def digest(value: Frozen) -> str:

@@ -11,7 +11,8 @@ from .. import telemetry
 from ..backends.store import Apply, Edit, Store, partition
 from ..declaring.catalog import Plan
 from ..rules import chains, fleet, leases, records
-from ..rules.records import BLANK, FLEET_KEY, MANIFEST_PREFIX, Chain, Fleet, Manifest, Record, chain_key
+from ..rules.fleet_records import Fleet, Manifest
+from ..rules.records import BLANK, FLEET_KEY, MANIFEST_PREFIX, Chain, Record, chain_key
 from ..rules.units import SECOND
 from .context import Context
 from .loop import logger

@@ -21,7 +21,8 @@ from ..declaring import payloads
 from ..declaring.catalog import Plan
 from ..declaring.policies import Policy
 from ..rules import chains
-from ..rules.records import FORMAT_VERSION, Chain, Frozen, Record, chain_key
+from ..rules.frozen import Frozen
+from ..rules.records import FORMAT_VERSION, Chain, Record, chain_key
 from ..rules.units import MILLISECOND
 from .context import Context
 
