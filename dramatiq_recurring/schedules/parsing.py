@@ -1,7 +1,7 @@
 """Telling which kind of schedule some text or value is."""
 
 import re
-from datetime import timedelta
+from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
 from .base import Schedule, ScheduleError
@@ -9,15 +9,17 @@ from .calendar_expressions import calendar
 from .cron_expressions import cron
 from .durations import format_duration, parse_duration, read_duration
 from .intervals import Every, after, every
+from .one_offs import At, at
 from .text import quote, split_fields, tidy
 from .wall_clock import WallClockSchedule
 from .zones import parse_zone
 
 _INTERVAL = re.compile(r"@?(every|after)(?: (.*?))?(?: from (.*))?", re.IGNORECASE)
+_ONE_OFF = re.compile(r"at (\d{4}-\d\d-\d\d.*)|(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d UTC)", re.IGNORECASE)
 
 
 def parse_schedule(text: str, timezone: str | ZoneInfo = "UTC") -> Schedule:
-    """Read `every ...`, `after ...`, a cron expression or a systemd calendar expression.
+    """Read `every ...`, `after ...`, `at ...`, a cron expression or a systemd calendar expression.
 
     `timezone` applies to an expression that names no zone of its own.
     """
@@ -34,14 +36,21 @@ def parse_schedule(text: str, timezone: str | ZoneInfo = "UTC") -> Schedule:
         if start is not None:
             raise ScheduleError(f'{quote(text)} can\'t have a start. Write "every {duration} from {start}".')
         return after(duration)
+    if one_off := _ONE_OFF.fullmatch(text):
+        return at(one_off[1] or one_off[2])
     if _is_cron(text):
         return cron(text, zone)
     _refuse_bare_duration(text)
     return calendar(text, zone)
 
 
+def parse_stored_schedule(text: str) -> Schedule:
+    """The schedule whose `str()` this is, even if the same text would be refused as ambiguous when typed."""
+    return parse_schedule(text)
+
+
 def as_schedule(value: object, timezone: str | ZoneInfo) -> Schedule:
-    """The schedule that an option's value stands for: text, a `timedelta` (a fixed rate) or a `Schedule`.
+    """What an option's value stands for: text, a `timedelta` (a fixed rate), a `datetime` or a `Schedule`.
 
     `timezone` applies to a cron or calendar schedule that was given none.
     """
@@ -51,10 +60,13 @@ def as_schedule(value: object, timezone: str | ZoneInfo) -> Schedule:
         return value
     if isinstance(value, str):
         return parse_schedule(value, timezone)
+    if isinstance(value, datetime):
+        return At(value)
     if isinstance(value, timedelta | int | float) and not isinstance(value, bool):
         return Every(read_duration(value, lead="every "))  # For a number, this raises with the unit to add.
     raise ScheduleError(
-        f'{quote(value)} is not a schedule. Write text such as "every 60s" or "0 10 * * *", or give a timedelta.'
+        f'{quote(value)} is not a schedule. Write text such as "every 60s" or "0 10 * * *", or give a timedelta '
+        "or an aware datetime."
     )
 
 
