@@ -1,7 +1,9 @@
 """Imported by the apps that a `Fleet` runs."""
 
+import ctypes
 import json
 import os
+import shlex
 import time
 from pathlib import Path
 
@@ -54,3 +56,13 @@ def is_set(flag):
 def wait_for(flag):
     while not is_set(flag):
         time.sleep(0.02)
+
+
+def block_until(flag):
+    """Wait inside one system call, where no interrupt can land."""
+    os.system(f"until [ -e {shlex.quote(str(FOLDER))}/flag-{flag} ]; do sleep 0.2; done")
+
+
+def hold_the_gil(seconds):
+    """Stop every other thread and greenlet of the process, as a long C call does, but with no CPU."""
+    ctypes.PyDLL(None).usleep(int(seconds * 1e6))

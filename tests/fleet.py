@@ -8,6 +8,7 @@ import sys
 import textwrap
 import time
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -71,8 +72,11 @@ class Fleet:
         self.folder, self.namespace = folder, namespace
         self.backend_url = backend_url or broker_url
         self.commands = {}
+        self._events, self._bytes_read = [], 0
+        # FLEET_CODE is a folder with another version of the package, to see a test fail on the code before a fix.
+        path = os.environ.get("FLEET_CODE"), str(ROOT), os.environ.get("PYTHONPATH")
         self.environment = {
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+            "PYTHONPATH": os.pathsep.join(filter(None, path)),
             "FLEET_FOLDER": str(folder),
             "FLEET_NAMESPACE": namespace,
             "FLEET_BROKER": broker_url,
@@ -97,8 +101,11 @@ class Fleet:
         environment = os.environ | self.environment | {"FLEET_WORKER": name} | environment
         command = self.commands[name] = Command(name, argv, self.folder, environment)
         if wait:
-            self.wait_until(lambda: command.log.count("Worker process is ready") == processes)
+            self.wait_until_ready(command, processes)
         return command
+
+    def wait_until_ready(self, command, processes=1):
+        self.wait_until(lambda: command.log.count("Worker process is ready") == processes)
 
     def run(self, source, module="app"):
         """Run code beside the app in a process of its own, as a web request would. Gives what it printed."""
@@ -114,10 +121,15 @@ class Fleet:
         (self.folder / f"flag-{flag}").touch()
 
     def events(self, event=None, **fields):
-        path = self.folder / "events"
-        lines = map(json.loads, path.read_text().split("\n")[:-1]) if path.exists() else []
-        wanted = fields | ({"event": event} if event else {})
-        return [SimpleNamespace(**line) for line in lines if all(line.get(k) == v for k, v in wanted.items())]
+        with suppress(FileNotFoundError), open(self.folder / "events", "rb") as file:
+            file.seek(self._bytes_read)
+            for line in file.read().split(b"\n")[:-1]:
+                self._bytes_read += len(line) + 1
+                self._events.append(SimpleNamespace(**json.loads(line)))
+        found = self._events
+        for name, value in (({"event": event} if event else {}) | fields).items():
+            found = [one for one in found if getattr(one, name, None) == value]
+        return list(found)
 
     def wait_for(self, event, count=1, timeout=60, **fields):
         """Gives all such events, once there are `count` of them."""
@@ -125,7 +137,7 @@ class Fleet:
         return self.events(event, **fields)
 
     def wait_until(self, condition, timeout=60):
-        return wait_until(condition, timeout, self._explain)
+        return wait_until(condition, timeout, self.explain)
 
     def outcomes(self, name):
         return [past.outcome for past in reversed(self.control.history(name))]
@@ -135,7 +147,7 @@ class Fleet:
             command.kill()
         self.control.store.backend.close()
 
-    def _explain(self):
+    def explain(self):
         logs = "".join(f"\n--- {name}\n{command.log[-3000:]}" for name, command in self.commands.items())
         return "\n".join(map(str, self.events()[-15:])) + logs
 
@@ -150,3 +162,9 @@ def assert_no_overlap(events):
             holder = event
         elif event.event == "end":
             holder = None
+
+
+def most_at_once(events):
+    """The most bodies that were between their "start" and "end" notes at one time."""
+    steps = {"start": 1, "end": -1}
+    return max(accumulate(steps.get(event.event, 0) for event in sorted(events, key=lambda event: event.at)))
