@@ -6,8 +6,8 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from ..operations.selection import ROW_LIMIT, STATES
 from .failures import Failure
-from .selection import ROW_LIMIT, STATES
 
 _ACTIONS = {
     "history": "list the latest passes of a chain or a step",

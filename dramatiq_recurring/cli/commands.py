@@ -9,9 +9,10 @@ from importlib.resources import files
 from zoneinfo import ZoneInfo
 
 from .. import backends
+from ..operations import selection, words
 from ..schedules import parse_schedule, parse_zone
 from ..schedules.wall_clock import WallClockSchedule
-from . import history_table, selection, status_table, words
+from . import history_table, status_table
 from .failures import Failure
 from .output import Output
 from .target import Target

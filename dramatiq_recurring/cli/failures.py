@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import re
-
 from ..errors import BackendError, ChainNotFound
+from ..operations.words import masked
 
 #: The exit status of every error, so that 1 only ever means that `check` found a problem.
 CANNOT_TELL = 2
-
-_PASSWORD = re.compile(r"(?<=://)([^\s:/@]*:)\S*(?=@)|(password=)[^\s&]+", re.IGNORECASE)
 
 
 class Failure(Exception):
@@ -21,4 +18,4 @@ def one_line(error: BaseException) -> str:
     text = " ".join(filter(None, map(str.strip, str(error).splitlines())))
     if not text or not isinstance(error, Failure | BackendError | ChainNotFound | ValueError | ImportError):
         text = f"{type(error).__name__}: {text}".removesuffix(": ")
-    return _PASSWORD.sub(r"\1\2***", text)
+    return masked(text)

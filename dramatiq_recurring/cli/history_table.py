@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from ..operations import words
 from ..rules.records import Cause
 from ..status import PastPass
-from . import words
-from .output import Cell, Output, Row
+from .output import OUTCOME_STYLES, Cell, Output, Row
 
 _HEADER = ("STARTED (UTC)", "LATE", "TOOK", "OUTCOME", "WORKER")
 _CAUSES = {Cause.TRIGGER: "triggered", Cause.MESSAGE: "sent as a message"}
@@ -25,7 +25,7 @@ def _cells(past: PastPass) -> list[Cell]:
         Cell(f"{past.started_at:%Y-%m-%d %H:%M:%S}"),
         Cell(words.finely(past.started_at - past.occurrence)),
         Cell(words.finely(past.duration)),
-        Cell(past.outcome, words.OUTCOME_STYLES[past.outcome]),
+        Cell(past.outcome, OUTCOME_STYLES[past.outcome]),
         Cell(past.worker),
     ]
 

@@ -14,7 +14,10 @@ from typing import NamedTuple, TextIO
 import msgspec
 from rich.cells import cell_len
 
+from ..rules.records import Outcome
+
 GAP = 2
+OUTCOME_STYLES = {Outcome.SUCCEEDED: "green", Outcome.FAILED: "red", Outcome.LOST: "red", Outcome.SKIPPED: "dim"}
 _BEYOND_ASCII = re.compile(r"[^\x00-\x7e]+")
 
 

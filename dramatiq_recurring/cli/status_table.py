@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
+from ..operations import selection, words
 from ..rules.health import Problem
 from ..rules.records import Outcome
 from ..status import ChainStatus, RunningPass, State
-from . import selection, words
-from .output import GAP, Cell, Output, Row, width_of
+from .output import GAP, OUTCOME_STYLES, Cell, Output, Row, width_of
 
 _HEADER = ("CHAIN", "SCHEDULE", "STATE", "LAST", "RECENT", "NEXT")
 _MARKS = {Outcome.SUCCEEDED: ".", Outcome.FAILED: "F", Outcome.LOST: "L", Outcome.SKIPPED: "s"}
@@ -46,7 +46,7 @@ def _cells(chain: ChainStatus) -> list[Cell]:
     if past := chain.last:
         outcome = "ok" if past.outcome is Outcome.SUCCEEDED else past.outcome
         ago = words.roughly(chain.at - past.started_at - past.duration)
-        last = Cell(f"{outcome} {ago} ago", words.OUTCOME_STYLES[past.outcome])
+        last = Cell(f"{outcome} {ago} ago", OUTCOME_STYLES[past.outcome])
     recent = chain.recent[-_RECENT:]
     return [
         Cell(chain.name, "bold red" if chain.problems else "bold"),

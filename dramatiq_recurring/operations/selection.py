@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from ..operations.control import Control
 from ..rules.records import Outcome
 from ..status import ChainStatus, State
+from .control import Control
 
 ROW_LIMIT = 50
 FAILING = "failing"

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from datetime import timedelta
 
 from ..rules.health import Problem
-from ..rules.records import Outcome
 from ..status import ChainStatus, State
 
-OUTCOME_STYLES = {Outcome.SUCCEEDED: "green", Outcome.FAILED: "red", Outcome.LOST: "red", Outcome.SKIPPED: "dim"}
+_PASSWORD = re.compile(r"(?<=://)([^\s:/@]*:)\S*(?=@)|(password=)[^\s&]+", re.IGNORECASE)
+
+
+def masked(text: str) -> str:
+    """The text without the password of any URL or connection string in it."""
+    return _PASSWORD.sub(r"\1\2***", text)
 
 
 def roughly(duration: timedelta) -> str:
