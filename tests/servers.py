@@ -161,18 +161,26 @@ class Server:
 
 
 class Redis(Server):
-    """With `persist`, a restart keeps the data. A replica is ready once it has caught up with `replica_of`."""
+    """`options` go on its command line. A replica is ready once it has caught up with `replica_of`.
 
-    def __init__(self, persist: bool = False, replica_of: "Redis | None" = None) -> None:
+    With `persist`, a restart keeps the data. Otherwise it loads what `SAVE`, or `--save` in `options`, wrote.
+    """
+
+    def __init__(self, *options: str, persist: bool = False, replica_of: "Redis | None" = None) -> None:
         super().__init__()
         self.program = find_program("redis-server", apt="redis-server", brew="redis")
         self.url = f"redis://{HOST}:{self.port}/0"
+        self.options = options
         self.persist = persist
         self.replica_of = replica_of
 
     def _command(self) -> list[str]:
-        command = [self.program, "--bind", HOST, "--port", str(self.port), "--save", ""]
-        command += ["--repl-diskless-sync-delay", "0"]
+        command = [self.program, "--bind", HOST, "--port", str(self.port), "--repl-diskless-sync-delay", "0"]
+        if "--save" not in self.options:
+            # A snapshot that never falls due. With none at all, every worker would warn of it.
+            command += ["--save", "1000000 1"]
+            self.stop_signal = signal.SIGTERM if self.persist else signal.SIGKILL
+        command += self.options
         if self.persist:
             command += ["--appendonly", "yes"]
         if self.replica_of:

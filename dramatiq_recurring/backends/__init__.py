@@ -9,7 +9,7 @@ from dramatiq import Broker
 from dramatiq.brokers.stub import StubBroker
 
 from ..errors import DeclarationError
-from .base import DEFAULT_NAMESPACE, Backend
+from .base import Backend
 from .memory import MemoryBackend
 
 __all__ = ["Backend", "MemoryBackend", "backend_for_broker", "backend_for_url"]
@@ -19,7 +19,7 @@ def backend_for_url(url: str, namespace: str | None = None) -> Backend:
     scheme, separator, rest = url.strip().partition("://")
     # SQLAlchemy's URLs name a driver after a plus sign.
     scheme = re.sub(r"^(postgres|postgresql)\+\w+$", r"\1", scheme.lower())
-    url, namespace = scheme + separator + rest, namespace or DEFAULT_NAMESPACE
+    url = scheme + separator + rest
     if separator and scheme in ("redis", "rediss", "unix"):
         from .redis import RedisBackend
 

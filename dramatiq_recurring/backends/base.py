@@ -9,9 +9,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ..errors import BackendError
+
 #: Seconds that a call may take, well inside the shortest default lease.
 TIMEOUT = 2.0
 DEFAULT_NAMESPACE = "dramatiq"
+#: A read ends with the row that brings its data to this size, and a commit is no bigger by more than one change.
+BATCH_BYTES = 2 * 2**20
 
 #: A key, its version and its data.
 Row = tuple[str, str, bytes]
@@ -35,6 +39,32 @@ class Write(NamedTuple):
     entry: str = ""
 
 
+class Rejected(BackendError):
+    """The server refuses something in the data, and would again. Nothing was written."""
+
+
+class Identity(NamedTuple):
+    """What a server says of itself."""
+
+    #: As `read` gives it.
+    run: str
+    #: Two runs with the same lineage lost no write in between.
+    lineage: str
+    #: False if it is known to keep nothing across a restart.
+    durable: bool = True
+
+
+class Beacon(ABC):
+    """The connection by which a process is present."""
+
+    @abstractmethod
+    def is_open(self) -> bool:
+        """Whether it is open as far as is known, without asking the server."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
 class Backend(ABC):
     """Stores chains and leases. Making one opens no connection.
 
@@ -42,21 +72,40 @@ class Backend(ABC):
     """
 
     namespace: str = DEFAULT_NAMESPACE
+    #: Whether the code that made it gave a namespace, which the environment then doesn't change.
+    names_namespace = False
 
     @abstractmethod
     def read(
         self, keys: Sequence[str], partitions: Sequence[str] = (), until: int = 0, limit: int = 0
-    ) -> tuple[int, list[Row]]:
-        """The time, and in one snapshot those of `keys` that exist, then up to `limit` keys due by `until`.
+    ) -> tuple[int, list[Row], str]:
+        """The time, the rows, and the server's run, which changes when it restarts or another takes its place.
 
-        Due keys come partition by partition, earliest first.
+        The rows are one snapshot: those of `keys` that exist, in order, then up to `limit` keys due by `until`,
+        partition by partition and earliest first. They stop at `BATCH_BYTES`. The run is empty if it can't be known.
         """
 
     @abstractmethod
-    def commit(self, version: str, changes: Sequence[Sequence[Write]]) -> tuple[int, list[bool]]:
+    def commit(self, version: str, changes: Sequence[Sequence[Write]], run: str = "") -> tuple[int, list[bool]]:
         """The time, and whether each change was made. A change's writes land together, under `version`, or not at all.
 
         No key appears twice in one call. A change may be refused though its versions matched, if it met a race.
+        All are refused if `run` is given and is not the server's.
+        """
+
+    @abstractmethod
+    def identity(self) -> Identity:
+        """Ask the server about itself."""
+
+    @abstractmethod
+    def appear(self, worker: str) -> Beacon | None:
+        """Open a connection that `present` sees for as long as it lasts. None if there can be no such connection."""
+
+    @abstractmethod
+    def present(self, workers: Sequence[str]) -> tuple[str, set[str]]:
+        """A name that changes whenever the server drops all its connections, and which of `workers` have one.
+
+        The name is empty if this client may not look.
         """
 
     @abstractmethod

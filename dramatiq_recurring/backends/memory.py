@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from .base import Backend, Row, Write
+from .base import BATCH_BYTES, Backend, Beacon, Identity, Row, Write
 
 
 class MemoryBackend(Backend):
@@ -18,10 +19,31 @@ class MemoryBackend(Backend):
         self._rows: dict[str, Row] = {}
         self._index: dict[str, tuple[str, int]] = {}
         self._history: defaultdict[str, dict[int, bytes]] = defaultdict(dict)
+        self._beacons: dict[Beacon, str] = {}
+        self._run = self._lineage = 1
+
+    def snapshot(self) -> MemoryBackend:
+        """A copy of the data, for `restart`."""
+        saved = MemoryBackend()
+        with self._lock:
+            saved._load(self)
+        return saved
+
+    def restart(self, snapshot: MemoryBackend | None = None) -> None:
+        """Drop every presence, as a server would. With a snapshot, go back to it, as after a crash."""
+        with self._lock:
+            self._run += 1
+            self._beacons.clear()
+            if snapshot is not None:
+                self._lineage += 1
+                self._load(snapshot)
+
+    def _load(self, other: MemoryBackend) -> None:
+        self._rows, self._index, self._history = dict(other._rows), dict(other._index), copy.deepcopy(other._history)
 
     def read(
         self, keys: Sequence[str], partitions: Sequence[str] = (), until: int = 0, limit: int = 0
-    ) -> tuple[int, list[Row]]:
+    ) -> tuple[int, list[Row], str]:
         with self._lock:
             rows = [self._rows[key] for key in keys if key in self._rows]
             if partitions:
@@ -31,11 +53,16 @@ class MemoryBackend(Backend):
                     (order[partition], at, key) for key, (partition, at) in index if at <= until and partition in order
                 )
                 rows += [self._rows[key] for _, _, key in due[:limit]]
-            return time.time_ns() // 1000, rows
+            size = 0
+            for count, row in enumerate(rows, 1):
+                if (size := size + len(row[2])) >= BATCH_BYTES:
+                    del rows[count:]
+            return time.time_ns() // 1000, rows, str(self._run)
 
-    def commit(self, version: str, changes: Sequence[Sequence[Write]]) -> tuple[int, list[bool]]:
+    def commit(self, version: str, changes: Sequence[Sequence[Write]], run: str = "") -> tuple[int, list[bool]]:
         with self._lock:
-            return time.time_ns() // 1000, [self._change(version, writes) for writes in changes]
+            same_run = run in ("", str(self._run))
+            return time.time_ns() // 1000, [same_run and self._change(version, writes) for writes in changes]
 
     def _change(self, version: str, writes: Sequence[Write]) -> bool:
         if any((self._rows[w.key][1] if w.key in self._rows else "") != w.expect for w in writes):
@@ -61,5 +88,28 @@ class MemoryBackend(Backend):
         with self._lock:
             return list(self._history.get(key, {}).values())
 
+    def identity(self) -> Identity:
+        return Identity(str(self._run), str(self._lineage))
+
+    def appear(self, worker: str) -> Beacon:
+        with self._lock:
+            self._beacons[beacon := _Beacon(self._beacons)] = worker
+        return beacon
+
+    def present(self, workers: Sequence[str]) -> tuple[str, set[str]]:
+        with self._lock:
+            return str(self._run), set(self._beacons.values()).intersection(workers)
+
     def close(self) -> None:
         pass
+
+
+class _Beacon(Beacon):
+    def __init__(self, open_ones: dict[Beacon, str]) -> None:
+        self._open = open_ones
+
+    def is_open(self) -> bool:
+        return self in self._open
+
+    def close(self) -> None:
+        self._open.pop(self, None)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from hashlib import blake2b
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from ..errors import BackendError
-from .base import DEFAULT_NAMESPACE, Backend, Row, Write
-from .postgres_link import Link, Refusal
+from .base import BATCH_BYTES, DEFAULT_NAMESPACE, Backend, Beacon, Identity, Row, Write
+from .postgres_link import FORBIDDEN, Link, Refusal
 
 if TYPE_CHECKING:
     from psycopg_pool import ConnectionPool
@@ -19,9 +20,27 @@ _NO_TABLES = {"42P01", "42883"}  # undefined_table, undefined_function
 _RACES = {"23505", "40001", "40P01"}  # unique_violation, serialization_failure, deadlock_detected
 _PAGE = 10_000
 
-_NOW = "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
-_READ = "SELECT * FROM dramatiq_recurring_read_v1($1, $2, $3, $4, $5)"
-_COMMIT = "SELECT * FROM dramatiq_recurring_commit_v1($1, $2, $3)"
+_RUN = "(extract(epoch FROM pg_postmaster_start_time()) * 1000000)::bigint::text"
+# Statistics outlast a clean restart, and start afresh after a crash and on a replica or a restored backup. That also
+# shows a crash of one backend, after which the same postmaster drops every connection.
+_LINEAGE = "coalesce((SELECT extract(epoch FROM stats_reset) * 1000000 FROM pg_stat_archiver), 0)::bigint::text"
+_IDENTITY = f"SELECT {_RUN}, {_LINEAGE}"
+_NOW = f"SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint, {_RUN}"
+# The function's first row has no key, and holds the time.
+_READ = f"""
+SELECT key, CASE key WHEN '' THEN {_RUN} ELSE version END, data FROM (
+    SELECT *, sum(octet_length(data)) FILTER (WHERE key <> '')
+        OVER (ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS before
+    FROM dramatiq_recurring_read_v1($1, $2, $3, $4, $5)
+) found WHERE coalesce(before, 0) < {BATCH_BYTES}"""
+_COMMIT = f"""
+SELECT *, $4 IN ('', {_RUN})
+FROM dramatiq_recurring_commit_v1($1, $2, CASE WHEN $4 IN ('', {_RUN}) THEN $3::json ELSE '[]' END)"""
+_PRESENT = f"""
+SELECT {_RUN} || '-' || {_LINEAGE}, coalesce(json_agg(lock), '[]') FROM (
+    SELECT classid::bigint << 32 | objid::bigint AS lock FROM pg_locks
+    WHERE locktype = 'advisory' AND objsubid = 1 AND granted
+) held WHERE lock::text IN (SELECT json_array_elements_text($1))"""
 _HISTORY = "SELECT entry FROM dramatiq_recurring_history WHERE namespace = $1 AND key = $2"
 _SCAN = (
     "SELECT key, version, data FROM dramatiq_recurring_records"
@@ -48,8 +67,8 @@ class PostgresBackend(Backend):
     The first write creates the tables. For a role that may not, run `PostgresBackend.schema()` as one that may.
     """
 
-    def __init__(self, pool: str | ConnectionPool[Any], *, namespace: str = DEFAULT_NAMESPACE) -> None:
-        self.namespace = namespace
+    def __init__(self, pool: str | ConnectionPool[Any], *, namespace: str | None = None) -> None:
+        self.namespace, self.names_namespace = namespace or DEFAULT_NAMESPACE, bool(namespace)
         self._link = Link(pool)
 
     @staticmethod
@@ -59,27 +78,29 @@ class PostgresBackend(Backend):
 
     def read(
         self, keys: Sequence[str], partitions: Sequence[str] = (), until: int = 0, limit: int = 0
-    ) -> tuple[int, list[Row]]:
+    ) -> tuple[int, list[Row], str]:
         found = self._select(_READ, msgspec.json.encode(keys), msgspec.json.encode(partitions), str(until), str(limit))
         if not found:
-            return self._now(), []
-        return int(found[0][2]), [(key.decode(), version.decode(), data) for key, version, data in found[1:]]
+            [(now, run)] = self._link.query(_NOW)
+            return int(now), [], run.decode()
+        _, run, now = found[0]
+        return int(now), [(key.decode(), version.decode(), data) for key, version, data in found[1:]], run.decode()
 
-    def commit(self, version: str, changes: Sequence[Sequence[Write]]) -> tuple[int, list[bool]]:
+    def commit(self, version: str, changes: Sequence[Sequence[Write]], run: str = "") -> tuple[int, list[bool]]:
         writes = msgspec.json.encode(
             [_NumberedWrite(n, *write) for n, change in enumerate(changes) for write in change]
         )
         try:
-            [(now, refusals)] = self._link.query(_COMMIT, self.namespace, version, writes)
+            [(now, refusals, same_run)] = self._link.query(_COMMIT, self.namespace, version, writes, run)
         except Refusal as refusal:
             if refusal.code in _NO_TABLES:
                 self._create_tables()
-                return self.commit(version, changes)
+                return self.commit(version, changes, run)
             if refusal.code not in _RACES:
                 raise
-            return self._now(), [False] * len(changes)
+            return int(self._link.query(_NOW)[0][0]), [False] * len(changes)
         refused = set(msgspec.json.decode(refusals))
-        return int(now), [number not in refused for number in range(len(changes))]
+        return int(now), [same_run == b"t" and number not in refused for number in range(len(changes))]
 
     def scan(self, prefix: str) -> Iterator[Row]:
         start = prefix
@@ -91,11 +112,29 @@ class PostgresBackend(Backend):
     def history(self, key: str) -> list[bytes]:
         return [entry for (entry,) in self._select(_HISTORY, key)]
 
+    def identity(self) -> Identity:
+        [(run, lineage)] = self._link.query(_IDENTITY)
+        return Identity(run.decode(), lineage.decode())
+
+    def appear(self, worker: str) -> Beacon | None:
+        return self._link.hold_lock(self._lock(worker))
+
+    def present(self, workers: Sequence[str]) -> tuple[str, set[str]]:
+        locks = {self._lock(worker): worker for worker in workers}
+        try:
+            [(run, held)] = self._link.query(_PRESENT, msgspec.json.encode(list(locks)))
+        except Refusal as refusal:
+            if refusal.code != FORBIDDEN:
+                raise
+            return "", set()
+        return run.decode(), {locks[lock] for lock in msgspec.json.decode(held)}
+
     def close(self) -> None:
         self._link.close()
 
-    def _now(self) -> int:
-        return int(self._link.query(_NOW)[0][0])
+    def _lock(self, worker: str) -> int:
+        """The number of a worker's advisory lock."""
+        return int.from_bytes(blake2b(msgspec.json.encode([self.namespace, worker]), digest_size=8).digest()) >> 1
 
     def _select(self, sql: str, *params: str | bytes) -> list[tuple[bytes, ...]]:
         """Missing tables read as empty, so that looking at a database changes nothing in it."""

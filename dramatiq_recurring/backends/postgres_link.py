@@ -9,10 +9,12 @@ import re
 import selectors
 import threading
 import time
+from contextlib import ExitStack
 from typing import Any, Self
 
 from ..errors import BackendError, DeclarationError
-from .base import TIMEOUT, missing_extra
+from .base import TIMEOUT, Beacon, missing_extra
+from .sockets import SocketBeacon
 
 try:
     import psycopg
@@ -23,6 +25,14 @@ except ImportError as error:
 
 _POOL_NAME = "dramatiq-recurring"
 _READ_ONLY = "25006"
+FORBIDDEN = "42501"
+_SETTINGS: dict[str, Any] = {
+    "connect_timeout": int(TIMEOUT),
+    "client_encoding": "UTF8",
+    "fallback_application_name": _POOL_NAME,
+}
+# Only Postgres 14 and later have the setting.
+_STAY = "SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'idle_session_timeout'"
 _URL_FORM = (
     "Write postgresql://[USER:PASSWORD@]HOST[:PORT]/DATABASE, and percent-encode any punctuation in the password."
 )
@@ -77,6 +87,35 @@ class Link:
         except (psycopg.Error, OSError) as error:
             raise BackendError(f"Postgres: {_first_line(error)}") from error
 
+    def hold_lock(self, number: int) -> Beacon | None:
+        """Take an advisory lock on a connection of its own. None behind a pooler, or for a role that may not."""
+        try:
+            with ExitStack() as unless_kept:
+                connection = self._connect()
+                unless_kept.callback(connection.close)
+                session, deadline = connection.pgconn, time.monotonic() + TIMEOUT
+                # A pooler makes up the process id that it greets us with. Its sessions outlive their clients.
+                if int(_rows(_execute(session, "SELECT pg_backend_pid()", (), deadline))[0][0]) != session.backend_pid:
+                    return None
+                _rows(_execute(session, f"{_STAY}; SELECT pg_advisory_lock_shared({number})", (), deadline))
+                return SocketBeacon(session.socket, unless_kept.pop_all().close)
+        except Refusal as refusal:
+            if refusal.code != FORBIDDEN:
+                raise
+            return None
+        except (psycopg.Error, OSError) as error:
+            raise BackendError(f"Postgres: {_first_line(error)}") from error
+
+    def _connect(self) -> psycopg.Connection[Any]:
+        """A connection outside the pool, which would lend it to others and close it when it is old."""
+        pool = self._source
+        if isinstance(pool, str):
+            return psycopg.connect(pool, **_SETTINGS)
+        url = pool.conninfo() if callable(pool.conninfo) else pool.conninfo
+        settings = pool.kwargs() if callable(pool.kwargs) else pool.kwargs
+        connection: psycopg.Connection[Any] = pool.connection_class.connect(url or "", **(settings or {}) | _SETTINGS)
+        return connection
+
     def close(self) -> None:
         if pool := self._pools.pop(os.getpid(), None):
             atexit.unregister(self.close)
@@ -115,14 +154,11 @@ class Link:
         return ConnectionPool(
             url,
             connection_class=Connection,
-            kwargs={
-                "connect_timeout": int(TIMEOUT),
-                "client_encoding": "UTF8",
-                "fallback_application_name": _POOL_NAME,
-            },
+            kwargs=_SETTINGS,
             name=_POOL_NAME,
             min_size=1,
-            max_size=12,
+            # And one for presence.
+            max_size=11,
             # The pool's own backoff grows to minutes. Giving up early lets the next call start afresh.
             reconnect_timeout=1,
             open=True,

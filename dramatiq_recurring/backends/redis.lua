@@ -27,7 +27,14 @@ local function header(value)
   return string.match(value, "^([^\n]*)\n?([^\n]*)")
 end
 
-function commands.read(keys, partitions, bound, limit)
+-- Empty for a role that may not call INFO.
+local function run_id()
+  local info = redis.pcall("INFO", "server")
+  local at = type(info) == "string" and string.find(info, "run_id:", 1, true)
+  return at and string.match(info, "%x*", at + 7) or ""
+end
+
+function commands.read(keys, partitions, bound, limit, most_bytes)
   local asked = #keys
   if #partitions > 0 and not redis.call("ZSCORE", index, WHOLE) and redis.call("EXISTS", records) == 1 then
     return false
@@ -38,11 +45,23 @@ function commands.read(keys, partitions, bound, limit)
     local entries = redis.call("ZRANGEBYLEX", index, "[" .. partition .. " ", "(" .. partition .. " " .. bound, "LIMIT", 0, room)
     for _, entry in ipairs(entries) do keys[#keys + 1] = string.sub(entry, #partition + #bound + 3) end
   end
-  return {keys, in_chunks("HMGET", records, keys)}
+  local found, values, bytes = {}, {}, 0
+  for first = 1, #keys, 50 do
+    for i, value in ipairs(redis.call("HMGET", records, unpack(keys, first, math.min(first + 49, #keys)))) do
+      if value and bytes < most_bytes then
+        found[#found + 1], values[#values + 1] = keys[first + i - 1], value
+        local data_at = string.find(value, "\n", (string.find(value, "\n", 1, true) or #value) + 1, true)
+        bytes = bytes + #value - (data_at or #value)
+      end
+    end
+    if bytes >= most_bytes then break end
+  end
+  return {found, values, run_id()}
 end
 
 -- A write is {key, expected version, data, index entry, history slot, history entry}.
-function commands.commit(version, changes)
+function commands.commit(version, changes, run)
+  if run ~= "" and run ~= run_id() then return string.rep("0", #changes) end
   local keys = {}
   for _, writes in ipairs(changes) do
     for _, write in ipairs(writes) do keys[#keys + 1] = write[1] end
@@ -89,6 +108,12 @@ function commands.commit(version, changes)
   for _, write in ipairs(noted) do redis.call("HSET", history .. write[1], write[5], write[6]) end
   for _, key in ipairs(deleted) do redis.call("DEL", history .. key) end
   return table.concat(made)
+end
+
+function commands.present(channels)
+  local counts = redis.pcall("PUBSUB", "NUMSUB", unpack(channels))
+  if counts.err then return {"", {}} end
+  return {run_id(), counts}
 end
 
 function commands.reindex(cursor)

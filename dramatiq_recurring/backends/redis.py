@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.resources import files
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,7 +12,8 @@ from urllib.parse import urlsplit
 import msgspec
 
 from ..errors import BackendError, DeclarationError
-from .base import DEFAULT_NAMESPACE, TIMEOUT, Backend, Row, Write, missing_extra
+from .base import BATCH_BYTES, DEFAULT_NAMESPACE, TIMEOUT, Backend, Beacon, Identity, Row, Write, missing_extra
+from .sockets import SocketBeacon
 
 try:
     import redis
@@ -34,8 +35,8 @@ class RedisBackend(Backend):
     the app can't exhaust them and its timeouts and retries can't outlast a lease.
     """
 
-    def __init__(self, client: str | redis.Redis | redis.ConnectionPool, *, namespace: str = DEFAULT_NAMESPACE) -> None:
-        self.namespace = namespace
+    def __init__(self, client: str | redis.Redis | redis.ConnectionPool, *, namespace: str | None = None) -> None:
+        self.namespace, self.names_namespace = namespace or DEFAULT_NAMESPACE, bool(namespace)
         pool = _parse(client) if isinstance(client, str) else getattr(client, "connection_pool", client)
         if not isinstance(pool, redis.ConnectionPool):
             raise DeclarationError(
@@ -46,16 +47,17 @@ class RedisBackend(Backend):
 
     def read(
         self, keys: Sequence[str], partitions: Sequence[str] = (), until: int = 0, limit: int = 0
-    ) -> tuple[int, list[Row]]:
+    ) -> tuple[int, list[Row], str]:
         while True:
-            now, found = self._call("read", keys, partitions, f"{until + 1:018}", limit)
+            now, found = self._call("read", keys, partitions, f"{until + 1:018}", limit, BATCH_BYTES)
             if found:
-                return now, [_row(key, value) for key, value in zip(*found, strict=True) if value]
+                names, values, run = found
+                return now, list(map(_row, names, values)), run.decode()
             cursor = b"0"
             while (cursor := self._call("reindex", cursor.decode())[1]) != b"0":
                 pass
 
-    def commit(self, version: str, changes: Sequence[Sequence[Write]]) -> tuple[int, list[bool]]:
+    def commit(self, version: str, changes: Sequence[Sequence[Write]], run: str = "") -> tuple[int, list[bool]]:
         packed = [
             [
                 (key, expect, data, partition and f"{partition} {attend_at:018} {key}", str(slot), entry)
@@ -63,7 +65,7 @@ class RedisBackend(Backend):
             ]
             for writes in changes
         ]
-        now, made = self._call("commit", version, packed)
+        now, made = self._call("commit", version, packed, run)
         return now, [flag == "1" for flag in made.decode()]
 
     def scan(self, prefix: str) -> Iterator[Row]:
@@ -76,11 +78,40 @@ class RedisBackend(Backend):
             entries: Any = self._client.hvals(self._key("history:" + key))
             return list(entries)
 
+    def identity(self) -> Identity:
+        run, durable = self.read(())[2], True
+        # Hosted servers often hide their settings.
+        with self._errors(), suppress(redis.ResponseError):
+            settings: Any = self._client.config_get("save")
+            persistence: Any = self._client.info("persistence")
+            durable = settings.get("save") != "" or persistence.get("aof_enabled") != 0
+        # Redis can't say whether it has loaded all that the run before had written.
+        return Identity(run, run, durable)
+
+    def appear(self, worker: str) -> Beacon | None:
+        # The server's `timeout` spares a subscriber.
+        with self._errors(), suppress(redis.ResponseError), ExitStack() as unless_kept:
+            subscriber = unless_kept.enter_context(self._client.pubsub())
+            subscriber.subscribe(self._channel(worker))
+            if subscriber.get_message(timeout=TIMEOUT) is None:
+                raise redis.TimeoutError(f"no answer within {TIMEOUT:g} s")
+            connection: Any = subscriber.connection
+            return SocketBeacon(connection._sock.fileno(), unless_kept.pop_all().close)
+        return None
+
+    def present(self, workers: Sequence[str]) -> tuple[str, set[str]]:
+        run, counts = self._call("present", list(map(self._channel, workers)))[1]
+        return run.decode(), {worker for worker, count in zip(workers, counts[1::2], strict=False) if count}
+
     def close(self) -> None:
         self._client.connection_pool.disconnect(inuse_connections=False)
 
     def _key(self, name: str) -> str:
         return f"{self.namespace}:recurring:{name}"
+
+    def _channel(self, worker: str) -> str:
+        """Channels span a server's databases, which does no harm, because no two workers have the same name."""
+        return self._key("presence:" + worker)
 
     def _call(self, command: str, *args: object) -> tuple[int, Any]:
         keys = [self._key("records"), self._key("index"), self._key("history:")]

@@ -8,7 +8,6 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
-import psycopg
 import pytest
 import redis
 from psycopg.rows import dict_row
@@ -23,6 +22,8 @@ from dramatiq_recurring.backends.redis import RedisBackend
 from tests import servers
 from tests.fleet import wait_until
 from tests.proxy import Proxy
+
+from .kit import sql, through
 
 SECRET = "hunter2"
 #: More digits than Lua prints.
@@ -52,10 +53,6 @@ def together(work, count):
 
     with ThreadPoolExecutor(count) as pool:
         return list(pool.map(run, range(count)))
-
-
-def through(proxy, server):
-    return server.url.replace(f":{server.port}", f":{proxy.port}")
 
 
 def assert_works(backend):
@@ -197,20 +194,6 @@ def test_calls_give_the_time_in_microseconds(backend):
 
 
 # Every server
-
-
-@pytest.fixture
-def connect(namespace):
-    """Gives `backend_for_url`, and closes what it made."""
-    made = []
-
-    def connect(url, namespace=namespace):
-        made.append(backend_for_url(url, namespace))
-        return made[-1]
-
-    yield connect
-    for backend in made:
-        backend.close()
 
 
 def test_the_time_is_the_servers(backend_server, connect, monkeypatch):
@@ -394,19 +377,6 @@ def test_a_connection_to_a_redis_that_turned_replica_is_not_kept(redis_server, c
 
 
 # Postgres
-
-
-@pytest.fixture
-def database(postgres_server, namespace):
-    """The URL of a database with nothing in it."""
-    sql(postgres_server.url, f"CREATE DATABASE {namespace}")
-    return f"{postgres_server.url.rpartition('/')[0]}/{namespace}"
-
-
-def sql(url, statement):
-    with psycopg.connect(url, autocommit=True) as connection:
-        cursor = connection.execute(statement)
-        return cursor.fetchall() if cursor.description else None
 
 
 def test_postgres_uses_the_users_pool_and_leaves_it_as_it_was(postgres_server, namespace):

@@ -239,8 +239,8 @@ def test_a_claim_whose_reply_was_lost_is_not_a_lost_pass(world, monkeypatch):
     world.boot(app)
     commit, lost = world.backend.commit, []
 
-    def lose_first_claim(version, changes):
-        reply = commit(version, changes)
+    def lose_first_claim(version, changes, run=""):
+        reply = commit(version, changes, run)
         if '"hold"' in changes[0][0].data and not lost:
             lost.append(True)
             raise BackendError("timed out")

@@ -26,13 +26,14 @@ class Link(Backend):
         self._fuses.append([steps, fault])
 
     def read(self, keys, partitions=(), until=0, limit=0):
-        return self._call(lambda: self._world.backend.read(keys, partitions, until, limit)[1])
+        now, (_, rows, run) = self._call(lambda: self._world.backend.read(keys, partitions, until, limit))
+        return now, rows, run
 
-    def commit(self, version, changes):
+    def commit(self, version, changes, run=""):
         asked_at = self._timeline.now
 
         def land():
-            made = self._world.backend.commit(version, changes)[1]
+            made = self._world.backend.commit(version, changes, run)[1]
             for writes, landed in zip(changes, made, strict=True):
                 for write in writes if landed else ():
                     self._world.model.written(self._name, asked_at, write)
@@ -53,6 +54,15 @@ class Link(Backend):
 
     def history(self, key):
         return self._call(lambda: self._world.backend.history(key))[1]
+
+    def identity(self):
+        return self._call(self._world.backend.identity)[1]
+
+    def appear(self, worker):
+        return self._call(lambda: self._world.backend.appear(worker))[1]
+
+    def present(self, workers):
+        return self._call(lambda: self._world.backend.present(workers))[1]
 
     def close(self):
         pass

@@ -299,9 +299,9 @@ class Watched(MemoryBackend):
         self._note(keys)
         return super().read(keys, *args)
 
-    def commit(self, version, changes):
+    def commit(self, version, changes, run=""):
         self._note(changes)
-        return super().commit(version, changes)
+        return super().commit(version, changes, run)
 
     def _note(self, what):
         if threading.current_thread().name != "recurring-reviver":

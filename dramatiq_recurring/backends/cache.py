@@ -1,0 +1,63 @@
+"""The latest copies of records that a process has seen."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+from ..rules.frozen import Frozen
+from ..rules.records import BLANK, Record
+
+MOST_COPIES = 20_000
+MOST_BYTES = 16 * 2**20
+
+
+class Snapshot(Frozen, frozen=True):
+    """A record as it was stored under one version."""
+
+    version: str
+    record: Record
+    #: Why the stored data can't be read, if it can't.
+    unreadable: str = ""
+    #: The length of the stored data.
+    size: int = 0
+
+
+MISSING = Snapshot("", BLANK)
+
+
+class Cache:
+    """Keeps the copies seen last, up to a count and a size.
+
+    It never holds that a key is missing: a write that expects so would land on a backend that has lost its data.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._copies: OrderedDict[str, Snapshot] = OrderedDict()
+        self._bytes = 0
+
+    def get(self, keys: Sequence[str]) -> list[Snapshot] | None:
+        """The copies of all these keys, or None."""
+        try:
+            return list(map(self._copies.__getitem__, keys))
+        except KeyError:
+            return None
+
+    def put(self, seen: Iterable[tuple[str, Snapshot]]) -> None:
+        with self._lock:
+            copies = self._copies
+            for key, snapshot in seen:
+                self._bytes -= copies.pop(key, MISSING).size
+                if snapshot.version:
+                    copies[key] = snapshot
+                    self._bytes += snapshot.size
+            while self._bytes > MOST_BYTES or len(copies) > MOST_COPIES:
+                self._bytes -= copies.popitem(last=False)[1].size
+
+    def take(self) -> dict[str, Snapshot]:
+        """Give every copy, and keep none."""
+        with self._lock:
+            copies, self._copies, self._bytes = self._copies, OrderedDict(), 0
+        return copies
