@@ -20,6 +20,7 @@ from dramatiq.middleware import Interrupt
 from opentelemetry.trace import Span
 
 from .outcomes import FanOutError, ItemOutcome
+from .pace import Pace
 from .scope import DEFAULT_FAN_OUT_LIMIT, Scope, current_scope
 from .slots import SlotRequest, Slots
 from .spans import Spans
@@ -76,9 +77,17 @@ class FanOut(ABC):
     loop: asyncio.AbstractEventLoop | None = None
 
     def __init__(
-        self, fn: Callable[[Any], Any], items: Any, limit: int | None, tolerate: Tolerate, *, streaming: bool
+        self,
+        fn: Callable[[Any], Any],
+        items: Any,
+        limit: int | None,
+        tolerate: Tolerate,
+        rate: str | None,
+        *,
+        streaming: bool,
     ) -> None:
         check_arguments(fn, limit, tolerate)
+        self.pace = None if rate is None else Pace(rate)
         self.fn = fn
         self.items = items
         self.tolerate = tolerate

@@ -17,15 +17,25 @@ class TaskFanOut(FanOut):
     loop: asyncio.AbstractEventLoop
 
     def __init__(
-        self, fn: Callable[[Any], Any], items: Any, limit: int | None, tolerate: Tolerate, *, streaming: bool
+        self,
+        fn: Callable[[Any], Any],
+        items: Any,
+        limit: int | None,
+        tolerate: Tolerate,
+        rate: str | None,
+        *,
+        streaming: bool,
     ) -> None:
-        super().__init__(fn, items, limit, tolerate, streaming=streaming)
+        super().__init__(fn, items, limit, tolerate, rate, streaming=streaming)
         self._jobs: deque[Job] = deque()
         #: The job that has asked for a slot and has no task yet.
         self._next: Job | None = None
         self._tasks: dict[asyncio.Task[None], Job] = {}
         self._waiter: asyncio.Future[None] | None = None
         self._cancelled = False
+        #: With a rate, set while the next job waits for its time, or for the one before it to begin.
+        self._held_back = False
+        self._timer: asyncio.TimerHandle | None = None
 
     async def outcomes(self) -> AsyncGenerator[ItemOutcome[Any, Any], None]:
         self.loop = asyncio.get_running_loop()
@@ -83,7 +93,7 @@ class TaskFanOut(FanOut):
     def _start_tasks(self) -> None:
         while len(self._tasks) < self.window and not self.halted():
             if self._next is None:
-                if not self._jobs:
+                if not self._jobs or self._must_wait():
                     return
                 self._next = self._jobs.popleft()
                 self.shared.slots.request(self._next, self._granted)
@@ -92,13 +102,28 @@ class TaskFanOut(FanOut):
             job, self._next = self._next, None
             task = self.loop.create_task(self._call(job), context=self.context.copy())
             self._tasks[task] = job
+            self._held_back = self.pace is not None
             # Not a `finally` in the coroutine, which a task cancelled before its first step never enters.
             task.add_done_callback(self._ended)
+
+    def _must_wait(self) -> bool:
+        if self.pace is not None and not self._held_back and (delay := self.pace.delay(self.loop.time())) > 0:
+            self._held_back = True
+            self._timer = self.loop.call_later(delay, self._go_on)
+        return self._held_back
+
+    def _go_on(self) -> None:
+        self._held_back = False
+        self._start_tasks()
 
     async def _call(self, job: Job) -> None:
         if self.halted():
             return
         self.enter(job)
+        if self.pace is not None:
+            # Counted from here and not from the task's creation, or a loop that was blocked would start a burst.
+            self.pace.start(self.loop.time())
+            self.loop.call_soon(self._go_on)
         try:
             value = self.fn(job.item)
             if inspect.isawaitable(value):
@@ -122,6 +147,8 @@ class TaskFanOut(FanOut):
         # Only once: a second cancellation would cut short the items' own clean-up.
         if not self._cancelled:
             self._cancelled = True
+            if self._timer is not None:
+                self._timer.cancel()
             if self._next is not None:
                 self.shared.slots.release(self._next)
             for task in self._tasks:

@@ -7,6 +7,7 @@ import inspect
 import queue
 import sys
 import threading
+import time
 from collections.abc import Callable, Generator, Iterator
 from types import CoroutineType
 from typing import Any, TypeVar
@@ -37,9 +38,16 @@ class Bell:
 
 class ThreadFanOut(FanOut):
     def __init__(
-        self, fn: Callable[[Any], Any], items: Any, limit: int | None, tolerate: Tolerate, *, streaming: bool
+        self,
+        fn: Callable[[Any], Any],
+        items: Any,
+        limit: int | None,
+        tolerate: Tolerate,
+        rate: str | None,
+        *,
+        streaming: bool,
     ) -> None:
-        super().__init__(fn, items, limit, tolerate, streaming=streaming)
+        super().__init__(fn, items, limit, tolerate, rate, streaming=streaming)
         if inspect.iscoroutinefunction(fn):
             raise self._is_async()
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
@@ -48,6 +56,10 @@ class ThreadFanOut(FanOut):
         self._threads = 1
         self._running = 0
         self._dropped = False
+        # With a rate, one thread at a time takes a job, waits for its time and only then asks for a slot. So items
+        # start in order, and those that are waiting keep no slot from other fan-outs.
+        self._turn = threading.Lock()
+        self._has_turn: int | None = None
 
     def outcomes(self) -> Generator[ItemOutcome[Any, Any], None, None]:
         caller = threading.get_ident()
@@ -125,7 +137,7 @@ class ThreadFanOut(FanOut):
         self._live.add(threading.get_ident())
         granted = Bell()
         try:
-            while (job := self._jobs.get()) is not None and not self.halted():
+            while (job := self._next_job()) is not None and not self.halted():
                 try:
                     self.shared.slots.request(job, granted.ring)
                     while not job.held and not self.halted():
@@ -133,11 +145,13 @@ class ThreadFanOut(FanOut):
                     if job.held:
                         self._run(job)
                 finally:
+                    self._end_turn()
                     self.shared.slots.release(job)
                 self._bell.ring()
         except BaseException as error:
             self.halt(error)
         finally:
+            self._end_turn()
             self._jobs.put(None)  # For the next idle thread.
             try:
                 close_thread_connections()
@@ -146,6 +160,21 @@ class ThreadFanOut(FanOut):
                 self._bell.ring()
                 if self._dropped and not self.busy():
                     self.finish()
+
+    def _next_job(self) -> Job | None:
+        if self.pace is None:
+            return self._jobs.get()
+        self._turn.acquire()
+        self._has_turn = threading.get_ident()
+        job = self._jobs.get()
+        while job is not None and (delay := self.pace.delay(time.monotonic())) > 0 and not self.halted():
+            time.sleep(min(delay, POLL))
+        return job
+
+    def _end_turn(self) -> None:
+        if self._has_turn == threading.get_ident():
+            self._has_turn = None
+            self._turn.release()
 
     def _run(self, job: Job) -> None:
         # One spare thread at most, so that a call which gets few slots starts few threads.
@@ -163,6 +192,9 @@ class ThreadFanOut(FanOut):
         if self.halted():
             return
         self.enter(job)
+        if self.pace is not None:
+            self.pace.start(time.monotonic())
+            self._end_turn()
         try:
             value = self.fn(job.item)
         except BaseException as error:
