@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 
 from .. import backends
 from ..operations import selection, words
-from ..schedules import parse_schedule, parse_zone
+from ..schedules import parse_schedule, parse_zone, zone_data_version
 from ..schedules.wall_clock import WallClockSchedule
 from . import history_table, status_table
 from .failures import Failure
@@ -115,7 +115,8 @@ def _next(options: Namespace, target: Target, output: Output) -> None:
         output.json([time.isoformat() for time in times])
     else:
         end = ["It has no later occurrence."] if len(times) < options.count else []
-        output.lines([schedule.explain(), *(f"  {time:%a} {time.isoformat(' ')}" for time in times), *end])
+        rules = "" if zone.key == "UTC" else f"With tzdata {zone_data_version()}: "
+        output.lines([rules + schedule.explain(), *(f"  {time:%a} {time.isoformat(' ')}" for time in times), *end])
 
 
 def _moment(text: str, zone: ZoneInfo) -> datetime:

@@ -7,7 +7,7 @@ from .durations import format_duration, parse_duration
 from .intervals import After, Every, after, every
 from .one_offs import At, at
 from .parsing import as_schedule, parse_schedule, parse_stored_schedule
-from .zones import parse_zone
+from .zones import parse_zone, zone_data_version
 
 __all__ = [
     "After",
@@ -26,4 +26,5 @@ __all__ = [
     "parse_schedule",
     "parse_stored_schedule",
     "parse_zone",
+    "zone_data_version",
 ]

@@ -11,8 +11,8 @@ from oncalendar import BaseIterator, OnCalendarError
 from .base import Schedule, ScheduleError
 from .calendar_words import calendar_in_words
 from .names import WEEKDAYS, short_name, weekday_number
-from .steps import check_steps
-from .text import quote
+from .steps import check_steps, unwrap
+from .text import quote, tidy
 from .wall_clock import WallClockSchedule, split_zone
 
 _TIME_SHORTHANDS = {"minutely": "*:*", "hourly": "*:00"}
@@ -56,8 +56,8 @@ class Calendar(WallClockSchedule):
 
 def calendar(expr: str, timezone: str | ZoneInfo | None = None) -> Schedule:
     """A systemd calendar schedule. Its zone is chosen as for `cron`."""
-    if isinstance(expr, str) and re.search(r"[0-9]\s*[ap]m\b", expr, re.IGNORECASE):
-        raise ScheduleError(f'{quote(expr)} uses the 12-hour clock. Write a time like "09:30" or "22:00".')
+    if isinstance(expr, str):
+        _refuse_prose(expr)
     fields, zone = split_zone(expr, least_fields=1)
     expression = _normalize(fields)
     _check(" ".join(fields), expression)
@@ -74,6 +74,22 @@ def _compile(expression: str) -> BaseIterator:
     return BaseIterator(" ".join(parts), datetime.min)
 
 
+def _refuse_prose(text: str) -> None:
+    """Refuse words that aren't this notation's, before the last of them is taken for a misspelt zone."""
+    word = re.match(r"[a-z]+(?= )", tidy(text).lower())
+    if word and word[0] not in _TIME_SHORTHANDS | _DATE_SHORTHANDS and weekday_number(word[0]) is None:
+        raise _not_a_schedule(text)
+    if re.search(r"[0-9]\s*[ap]m\b", text, re.IGNORECASE):
+        raise ScheduleError(f'{quote(text)} uses the 12-hour clock. Write a time like "09:30" or "22:00".')
+
+
+def _not_a_schedule(text: str) -> ScheduleError:
+    return ScheduleError(
+        f'{quote(text)} is not a schedule. Write one like "Mon..Fri 10:00", "*-*-01 03:00", "0 10 * * *", '
+        '"every day at 3am" or "every 5m".'
+    )
+
+
 def _normalize(fields: list[str]) -> str:
     text = " ".join(fields).lower()
     if text in _TIME_SHORTHANDS:
@@ -83,7 +99,20 @@ def _normalize(fields: list[str]) -> str:
         first = _DATE_SHORTHANDS[first]
     elif first[:1].isalpha():
         first = ",".join(map(_normalize_weekdays, first.removesuffix(",").split(",")))
-    return f"{first} {rest}".strip()
+    return " ".join(map(_unwrap_ranges, f"{first} {rest}".split()))
+
+
+def _unwrap_ranges(part: str) -> str:
+    if ":" in part:
+        separator, names = ":", ["hour", "minute", "second"]
+    else:
+        separator, names = "-", ["year", "month", "day-of-month"][-part.count("-") - 1 :]
+    if ".." not in part or "~" in part or separator not in part or part.count(separator) > 2:
+        return part
+    return separator.join(
+        field if name == "year" else ",".join(unwrap(name, term, "..") or term for term in field.split(","))
+        for name, field in zip(names, part.split(separator), strict=False)
+    )
 
 
 def _normalize_weekdays(term: str) -> str:
@@ -108,12 +137,9 @@ def _check(typed: str, expression: str) -> None:
         if name in _FIELDS:
             raise ScheduleError(
                 f"{quote(typed)} has a bad {name}. Write * or values from {_FIELDS[name]}, "
-                "in lists (1,3), rising ranges (1..5) or steps (1/2)."
+                "in lists (1,3), ranges (1..5) or steps (1/2)."
             ) from None
-        raise ScheduleError(
-            f'{quote(typed)} is not a schedule. Write one like "Mon..Fri 10:00", "*-*-01 03:00", "0 10 * * *" '
-            'or "every 5m".'
-        ) from None
+        raise _not_a_schedule(typed) from None
 
     for name, field in zip(("hour", "minute", "second"), _time_fields(expression), strict=False):
         check_steps(typed, name, field)

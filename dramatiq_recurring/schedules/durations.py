@@ -34,6 +34,7 @@ UNIT_WORDS = frozenset(unit.word for unit in _ALL)
 _MICROSECOND = timedelta(microseconds=1)
 _NUMBER = r"(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)"
 _TERM = re.compile(rf"({_NUMBER}) ?([a-z]+)(?:,? and (?=.)|, ?(?=.)| )?")
+_ISO_8601 = re.compile(rf"p(?=.)((?:{_NUMBER}[ymwd])*)(?:t((?:{_NUMBER}[hms])+))?")
 _UNEVEN = re.compile(r"(?<![a-z])(mo|mos|months?|quarters?|y|yrs?|years?)$|(?<![a-z])(months?|years?) ")
 
 
@@ -64,6 +65,9 @@ def read_duration(value: object, *, lead: str) -> timedelta:
 
 def _read_text(shown: str, lead: str) -> int:
     text = shown.lower().removeprefix("-")
+    if iso := _ISO_8601.fullmatch(text):
+        # Before the T, an M is months.
+        text = iso[1].replace("y", "years ").replace("m", "months ") + (iso[2] or "")
     amounts: dict[Unit, Decimal] = {}
     position = 0
     while position < len(text) or not amounts:

@@ -12,6 +12,12 @@ def weekday_number(word: str) -> int | None:
     return _find(word, WEEKDAYS)
 
 
+def month_number(word: str) -> int | None:
+    """1 for January to 12 for December, read like a weekday."""
+    index = _find(word, MONTHS)
+    return None if index is None else index + 1
+
+
 def short_name(word: str) -> str:
     """`"Mon"` for `"MONDAY"` and `"Sep"` for `"sept"`. Any other word is left as it is."""
     return word if _find(word, WEEKDAYS + MONTHS) is None else word[:3].title()

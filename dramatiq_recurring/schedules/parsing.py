@@ -2,31 +2,61 @@
 
 import re
 from datetime import datetime, timedelta
+from functools import lru_cache
 from zoneinfo import ZoneInfo
 
 from .base import Schedule, ScheduleError
 from .calendar_expressions import calendar
-from .cron_expressions import cron
+from .cron_expressions import cron, stored_cron
 from .durations import format_duration, parse_duration, read_duration
+from .english import as_calendar_text
 from .intervals import Every, after, every
 from .one_offs import At, at
+from .other_notations import refuse_other_notations
 from .text import quote, split_fields, tidy
 from .wall_clock import WallClockSchedule
 from .zones import parse_zone
 
 _INTERVAL = re.compile(r"@?(every|after)(?: (.*?))?(?: from (.*))?", re.IGNORECASE)
+_AWS_RATE = re.compile(r"rate ?\((.*)\)", re.IGNORECASE)
+# Quotes come along from environment files and from other schedulers' docs.
+_QUOTED = re.compile("[\"'`\u201c\u2018](.*)[\"'`\u201d\u2019]")
 _ONE_OFF = re.compile(r"at (\d{4}-\d\d-\d\d.*)|(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d UTC)", re.IGNORECASE)
 
 
 def parse_schedule(text: str, timezone: str | ZoneInfo = "UTC") -> Schedule:
-    """Read `every ...`, `after ...`, `at ...`, a cron expression or a systemd calendar expression.
+    """Read `every ...`, `after ...`, `at ...`, a cron or systemd calendar expression, or plain English.
 
     `timezone` applies to an expression that names no zone of its own.
     """
     if not isinstance(text, str):
         raise ScheduleError(f'{quote(text)} is not text. Write a schedule such as "every 60s" or "0 10 * * *".')
-    zone = parse_zone(timezone)
-    text = tidy(text)
+    return _parse(tidy(text), parse_zone(timezone).key)
+
+
+def parse_stored_schedule(text: str) -> Schedule:
+    """The schedule whose `str()` this is, even if the same text would be refused as ambiguous when typed."""
+    return stored_cron(text) if text[:1] in "*0123456789" and _is_cron(text) else parse_schedule(text)
+
+
+# An import of many tenants gives the same few texts again and again.
+@lru_cache(maxsize=4096)
+def _parse(text: str, zone: str) -> Schedule:
+    if quoted := _QUOTED.fullmatch(text):
+        text = quoted[1].strip()
+    refuse_other_notations(text)
+    try:
+        return _parse_notation(text, zone)
+    except ScheduleError:
+        # English comes second, so that text which is both, like "Mon at 9:30", is stored in one way only.
+        if (expression := as_calendar_text(text)) is None:
+            raise
+    return calendar(expression, zone)
+
+
+def _parse_notation(text: str, zone: str) -> Schedule:
+    if rate := _AWS_RATE.fullmatch(text):
+        return every(rate[1])
     if interval := _INTERVAL.fullmatch(text):
         keyword, duration, start = interval.groups()
         if duration is None:
@@ -42,11 +72,6 @@ def parse_schedule(text: str, timezone: str | ZoneInfo = "UTC") -> Schedule:
         return cron(text, zone)
     _refuse_bare_duration(text)
     return calendar(text, zone)
-
-
-def parse_stored_schedule(text: str) -> Schedule:
-    """The schedule whose `str()` this is, even if the same text would be refused as ambiguous when typed."""
-    return parse_schedule(text)
 
 
 def as_schedule(value: object, timezone: str | ZoneInfo) -> Schedule:
@@ -72,8 +97,10 @@ def as_schedule(value: object, timezone: str | ZoneInfo) -> Schedule:
 
 def _is_cron(text: str) -> bool:
     fields = [field for field in split_fields(text) if "=" not in field]
-    if fields and fields[0].startswith("@"):
+    if fields and re.match(r"@|cron\b", fields[0], re.IGNORECASE):
         return True
+    if fields and re.match("[a-z]{2}", fields[0], re.IGNORECASE):
+        return False
     # Without a time, a calendar expression has at most weekdays, a date and a zone.
     return len(fields) >= 4 and not any(":" in field for field in fields[:4])
 

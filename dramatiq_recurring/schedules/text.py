@@ -8,13 +8,16 @@ MAX_LENGTH = 1000
 
 # Zero-width spaces and byte order marks come along with pasted text, and `split` doesn't count them as space.
 _INVISIBLE = dict.fromkeys([0x200B, 0xFEFF], " ")
+# Word processors and wikis turn a typed hyphen into one of these.
+_DASHES = dict.fromkeys([0x2010, 0x2011, 0x2013, 0x2212], "-")
+_PASTED = _INVISIBLE | _DASHES
 _SPACED_COMMA = re.compile(r"(?<=\d), (?=\d)|(?<=[a-z]), (?=[a-z])", re.IGNORECASE)
 
 
 def tidy(text: str) -> str:
     """The text with single spaces between its words and none round them."""
     check_length(text)
-    return " ".join(text.translate(_INVISIBLE).split())
+    return " ".join(text.translate(_PASTED).split())
 
 
 def check_length(text: str) -> None:

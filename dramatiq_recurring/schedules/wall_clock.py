@@ -6,13 +6,12 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import lru_cache
 from typing import ClassVar, Self
-from zoneinfo import ZoneInfo
 
 from .base import Schedule, ScheduleError, in_utc
 from .clock_changes import next_occurrence
 from .names import weekday_number
 from .text import check_length, quote, split_fields
-from .zones import parse_zone
+from .zones import load_zone, parse_zone
 
 _ZONE_PREFIX = re.compile(r"(?:CRON_)?TZ=(.*)", re.IGNORECASE)
 
@@ -67,7 +66,7 @@ class WallClockSchedule(Schedule):
 @lru_cache(maxsize=4096)
 def _next_after(schedule: WallClockSchedule, moment: datetime) -> datetime | None:
     follows_clock = any(part.startswith("*") for part in schedule._hour_and_minute())
-    return next_occurrence(moment, ZoneInfo(schedule.zone), schedule._next_match, follows_clock=follows_clock)
+    return next_occurrence(moment, load_zone(schedule.zone), schedule._next_match, follows_clock=follows_clock)
 
 
 def split_zone(text: object, *, least_fields: int) -> tuple[list[str], str | None]:
@@ -90,7 +89,9 @@ def split_zone(text: object, *, least_fields: int) -> tuple[list[str], str | Non
 
 def _looks_like_zone(word: str) -> bool:
     start = re.match(r"[a-z]+|[+-]", word, re.IGNORECASE)
-    return start is not None and weekday_number(start[0]) is None
+    if start is None or word.endswith(")") or re.fullmatch(r"L|H([(/].*)?", word, re.IGNORECASE):
+        return False  # Other dialects' last fields, which have errors of their own.
+    return weekday_number(start[0]) is None and weekday_number(start[0].upper().removesuffix("L")) is None
 
 
 def never_fires(expression: str) -> ScheduleError:

@@ -46,13 +46,34 @@ def parse_zone(name: object) -> ZoneInfo:
         raise ScheduleError(f'{quote(name)} is not a time zone name. Write one like "Europe/Berlin" or "UTC".')
     lowered = tidy(name).lower()
     if lowered == "utc":
-        return ZoneInfo("UTC")
+        return load_zone("UTC")
     if lowered in _MEANT_BY:
         raise ScheduleError(f"{quote(name)} is an abbreviation, not a time zone. Write {_either(_MEANT_BY[lowered])}.")
     if lowered not in _names():
         nearest = _either(_nearest(lowered) or ["Europe/Berlin", "UTC"])
         raise ScheduleError(f"{quote(name)} is not a time zone. Write a name like {nearest}.")
-    return ZoneInfo(_names()[lowered])
+    return load_zone(_names()[lowered])
+
+
+@cache
+def load_zone(key: str) -> ZoneInfo:
+    """The zone with this exact name, from the tzdata package.
+
+    `ZoneInfo(key)` prefers the host's files, so hosts of different ages would disagree about when a schedule is due.
+    """
+    if key == "UTC":
+        return ZoneInfo("UTC")
+    from importlib.resources import files  # Slow to import, and not needed for UTC.
+
+    with files("tzdata").joinpath(f"zoneinfo/{key}").open("rb") as file:
+        return ZoneInfo.from_file(file, key=key)
+
+
+def zone_data_version() -> str:
+    """The release of the IANA database that zones come from, such as "2026c"."""
+    import tzdata  # type: ignore[import-untyped]
+
+    return str(tzdata.IANA_VERSION)
 
 
 @cache

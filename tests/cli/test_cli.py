@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 from types import ModuleType, SimpleNamespace
 
 import pytest
+import tzdata
 from rich.cells import cell_len
 
 from dramatiq_recurring.backends import backend_for_url
@@ -317,6 +318,7 @@ def test_next_previews_a_schedule_across_a_clock_change(run):
     assert json.loads(run(*argv, "--json").out) == ["2027-04-03T10:00:00+11:00", "2027-04-04T10:00:00+10:00"]
     explanation, *times = run(*argv).out.splitlines()
     assert explanation.endswith("(Australia/Melbourne)")
+    assert f"tzdata {tzdata.IANA_VERSION}" in explanation
     assert times == ["  Sat 2027-04-03 10:00:00+11:00", "  Sun 2027-04-04 10:00:00+10:00"]
 
 

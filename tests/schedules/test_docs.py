@@ -12,10 +12,11 @@ from dramatiq_recurring.schedules import ScheduleError, parse_duration, parse_sc
 PAGE = (Path(__file__).parents[2] / "docs" / "schedules.md").read_text(encoding="utf-8")
 
 
-def rows(last_heading):
+def rows(last_heading, columns=2):
     tables = re.findall(rf"\| {last_heading} \|\n[-|]+\n((?:\|.*\n)+)", PAGE)
     assert tables, f"No table ends with the column {last_heading!r}."
-    return [[cell.strip(" `") for cell in line.split("|")[1:-1]] for table in tables for line in table.splitlines()]
+    lines = [line for table in tables for line in table.splitlines()]
+    return [[cell.strip(" `") for cell in line.split("|")[-1 - columns : -1]] for line in lines]
 
 
 @pytest.mark.parametrize(("text", "seconds"), rows("seconds"))
@@ -28,7 +29,7 @@ def test_meanings(text, meaning):
     assert parse_schedule(text).explain() == meaning
 
 
-@pytest.mark.parametrize(("text", "day", "expected"), rows("next three occurrences"))
+@pytest.mark.parametrize(("text", "day", "expected"), rows("next three occurrences", 3))
 def test_clock_changes(text, day, expected):
     schedule = parse_schedule(text, "Europe/Berlin")
     moment = datetime.fromisoformat(day).replace(tzinfo=ZoneInfo("Europe/Berlin"))

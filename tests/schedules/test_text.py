@@ -102,7 +102,7 @@ def test_an_expression_is_read_as_meant(text, days, time):
         ("every 0s", 'Write a positive duration, such as "every 5s"'),
         ("every -5s", 'Write a positive duration, such as "every 5s"'),
         ("every", 'Write "every 5m"'),
-        ("every day at 10:00", 'write "daily 10:00"'),
+        ("every 5m at 10:00", 'write "daily 10:00"'),
         ("after 5s from 2027-01-01T00:00Z", 'Write "every 5s from 2027-01-01T00:00Z"'),
         ("*/90 * * * *", '"every 90m"'),
         ("0-59/90 * * * *", '"every 90m"'),
@@ -127,7 +127,7 @@ def test_an_expression_is_read_as_meant(text, days, time):
         ("10:00 Melbourne", 'like "Australia/Melbourne"'),
         ("10:00 +10:00", '"+10:00" is not a time zone'),
         ("TZ=UTC 0 10 * * * Asia/Tokyo", "two time zones"),
-        ("10:00 pm", "12-hour clock"),
+        ("*-*-01 10:00 pm", "12-hour clock"),
         ("25:00", "has a bad hour. Write * or values from 0..23"),
         ("0 0 32 * *", 'has "32" as its day-of-month'),
         ("0 10 * * mondy", 'has "MONDY" as its day-of-week'),
@@ -166,9 +166,14 @@ def words(*choices):
 
 
 ZONES = "|utc|Europe/Berlin|america/argentina/buenos_aires|Etc/GMT+3|CET"
-EXPRESSIONS = words(
-    "|*|*/20|5", "*|0|5/15|0,30", "*|*/2|9-17|3", "*|?|L|lw|1,15", "*|feb|Apr-October", "*|?|7|sat-sun|fri-tue", ZONES
-) | words("|mon|Sat-Tue|Mon, Thursday", "*-*-*|*~1..7|2020..2040-2/3-1/5|6-1..9", "|*:*|*/2:0/7|9,17:30:15", ZONES)
+TIMES, DAYS, MONTHS = ("*|0|5/15|0,30", "*|*/2|9-17|3|22-6"), "*|?|L|lw|1,15", "*|feb|Apr-October|nov-2"
+EXPRESSIONS = (
+    words(*TIMES, DAYS, MONTHS, "*|?|7|sat-sun|fri-tue", ZONES)
+    | words("*|*/20|5", *TIMES, DAYS, MONTHS, "*|?", ZONES)
+    | words("*|*/20|5", *TIMES, "*|?", MONTHS, "sat-sun|fri-tue|FriL|mon#2", ZONES)
+    | words("every day|weekdays|Mondays and Fridays|last day of the month", "at 3am|at 9:30|at noon and 6 p.m.", ZONES)
+    | words("|mon|Sat-Tue|Mon, Thursday", "*-*-*|*~1..7|2020..2040-2/3-1/5|6-1..9", "|*:*|*/2:0/7|9,17:30:15", ZONES)
+)
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)

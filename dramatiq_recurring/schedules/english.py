@@ -1,0 +1,140 @@
+"""Schedules in plain English, such as "every Monday at 2am", as calendar expressions.
+
+A phrase is some days and some times of day, in either order, and then perhaps a zone.
+"""
+
+import re
+from itertools import product
+
+from .base import ScheduleError
+from .names import MONTHS, WEEKDAYS, month_number, weekday_number
+from .text import quote
+
+
+def _any_of(names: tuple[str, ...]) -> str:
+    return "(?:" + "|".join(name[:size].lower() for name in names for size in range(len(name), 2, -1)) + ")"
+
+
+def _list_of(item: str) -> str:
+    return f"{item}(?:(?:,? (?:and|&) |, ?){item})*"
+
+
+_DAY, _MONTH = _any_of(WEEKDAYS), _any_of(MONTHS)
+# Atomic, or a long list of "tues" (also "tue" and an s) would be tried in every combination.
+_DAYS = f"(?>{_DAY}s?)"
+_SPAN = r"(?: (?:to|through|thru) | ?- ?|\.\.)"
+_CLOCK = r"(?:noon|midday|midnight|[0-9]{1,2}(?:[:.][0-9]{2}(?::[0-9]{2})?)?(?: ?[ap]\.?m\.?)?)"
+_TIMES = _list_of(_CLOCK)
+_DATES = _list_of(r"[0-9]{1,2}(?:st|nd|rd|th)?")
+_NTH = {"first": 1, "1st": 1, "second": 2, "2nd": 2, "third": 3, "3rd": 3, "fourth": 4, "4th": 4, "last": -1}
+_WHOLE_DAYS = {
+    "day|daily|everyday|night|nightly": "*-*-*",
+    "week ?days?": "Mon..Fri",
+    "weekends?(?: days?)?": "Sat,Sun",
+    "weekly": "Mon",
+    "monthly": "*-*-01",
+}
+_MONTHLY = "(?:month(?:ly)? on (?:the )?(?P<a>{0})|(?:the )?(?P<b>{0}) of (?:the|every|each) month)"
+_NO_DAYS = 'Write "daily {0}" for every day, or for one pass a date and a time: "at 2027-03-22T09:00+01:00".'
+
+
+def as_calendar_text(text: str) -> str | None:
+    """The calendar expression for a phrase, with its zone if it names one. `None` if it is not such a phrase."""
+    phrase = text.lower().removesuffix(".")
+    if (expression := _read(text, phrase)) is not None:
+        return expression
+    if (zoned := re.fullmatch(r"(.+?),?(?: in)? \(?([a-z][^ ()]*)\)?", phrase)) and (
+        expression := _read(text, zoned[1])
+    ):
+        return f"{expression} {text.removesuffix('.').split()[-1].strip('()')}"
+    _refuse_stepped_days(text, phrase)
+    return None
+
+
+def _read(text: str, phrase: str) -> str | None:
+    if minute := re.fullmatch(r"(?:hourly|(?:every|each) hour) at (?::|minute )([0-5]?[0-9])", phrase):
+        return f"*:{minute[1].zfill(2)}"
+    if alone := re.fullmatch(f"(at )?({_TIMES})", phrase):
+        if not re.search("[a-z]", phrase):
+            return None
+        time = _times(text, alone[2])
+        if alone[1]:
+            raise ScheduleError(f"{quote(text)} doesn't say on which days. {_NO_DAYS.format(time)}")
+        return f"*-*-* {time}"
+    for pattern in (f"(?P<days>.+?),? (?:at |@ ?)?(?P<times>{_TIMES})", f"(?:at )?(?P<times>{_TIMES}),? (?P<days>.+)"):
+        if (parts := re.fullmatch(pattern, phrase)) and (days := _days(parts["days"])):
+            return f"{days} {_times(text, parts['times'])}"
+    days = _days(phrase)
+    # "Every day" alone is an interval.
+    return f"{days} 00:00" if days and days != "*-*-*" else None
+
+
+def _days(phrase: str) -> str | None:
+    phrase = re.sub("^(?:on )?(?:every |each )?", "", phrase)
+    for pattern, days in _WHOLE_DAYS.items():
+        if re.fullmatch(pattern, phrase):
+            return days
+    if listed := re.fullmatch(f"(?:week(?:ly)? on |from )?({_list_of(f'{_DAYS}(?:{_SPAN}{_DAYS})?')})", phrase):
+        spans = re.findall(f"({_DAY})s?(?:{_SPAN}({_DAY})s?)?", listed[1])
+        return ",".join("..".join(_short_day(end) for end in span if end) for span in spans)
+    if monthly := re.fullmatch(_MONTHLY.format(f"(?:{'|'.join(_NTH)}) (?:day|{_DAY})|first"), phrase):
+        word, _, day = (monthly["a"] or monthly["b"]).partition(" ")
+        nth = _NTH[word]
+        if day in ("", "day"):
+            return "*-*~1" if nth < 0 else f"*-*-{nth:02}"
+        return f"{_short_day(day)} " + ("*-*~1..7" if nth < 0 else f"*-*-{nth * 7 - 6}..{nth * 7}")
+    if monthly := re.fullmatch(_MONTHLY.format(f"(?:day )?{_DATES}(?: day)?"), phrase):
+        return "*-*-" + ",".join(day.zfill(2) for day in re.findall("[0-9]+", phrase))
+    date = "([0-9]{1,2})(?:st|nd|rd|th)?"
+    if yearly := re.fullmatch(f"year(?:ly)? on (?:the )?(?:({_MONTH}) {date}|{date}(?: of)? ({_MONTH}))", phrase):
+        return f"*-{month_number(yearly[1] or yearly[4]):02}-{(yearly[2] or yearly[3]).zfill(2)}"
+    return None
+
+
+def _short_day(word: str) -> str:
+    return WEEKDAYS[weekday_number(word) or 0][:3]
+
+
+def _times(text: str, phrase: str) -> str:
+    clocks = re.findall(_CLOCK, phrase)
+    times = {_time(text, clock) for clock in clocks}
+    fields = [sorted(set(values)) for values in zip(*times, strict=True)]
+    # "9:30 and 11:30pm" may or may not share the "pm".
+    if any("m" in clock and clock[0].isdigit() for clock in clocks) and any(clock[-1].isdigit() for clock in clocks):
+        raise ScheduleError(f"{quote(text)} has am or pm on only some of its times. Write it on each.")
+    if set(product(*fields)) != times:
+        raise ScheduleError(
+            f"{quote(text)} has times with different minutes, which one schedule can't hold. Write a schedule for "
+            "each, or times with the same minutes."
+        )
+    hours, minutes, seconds = (",".join(f"{value:02}" for value in values) for values in fields)
+    return f"{hours}:{minutes}" + ("" if seconds == "00" else f":{seconds}")
+
+
+def _time(text: str, clock: str) -> tuple[int, int, int]:
+    if not clock[0].isdigit():
+        return 0 if clock == "midnight" else 12, 0, 0
+    numbers = re.findall("[0-9]+", clock)
+    hour, minute, second = (int(number) for number in [*numbers, 0, 0][:3])
+    if half := re.search("[ap]", clock):
+        if not 1 <= hour <= 12:
+            raise ScheduleError(
+                f"{quote(text)} has {quote(clock)}. Write an hour from 1 to 12, or leave out am and pm."
+            )
+        hour = hour % 12 + (12 if half[0] == "p" else 0)
+    elif len(numbers) == 1 and 1 <= hour <= 12 and not clock.startswith("0"):
+        raise ScheduleError(f'{quote(text)} has {hour} as a time. Write "{hour}am" or "{hour}pm".')
+    return hour, minute, second
+
+
+def _refuse_stepped_days(text: str, phrase: str) -> None:
+    if re.match(f"every (?:other|2nd|second|[0-9]+) (?:(?:days?|weeks?) (?:at|on) |{_DAY}\\b)", phrase):
+        raise ScheduleError(
+            f"{quote(text)} doesn't say which days to count from. Write an interval with a start, such as "
+            '"every 2w from 2027-01-04T09:00+01:00", or for one weekday a month, "second Monday of the month at 9am".'
+        )
+    if re.match(r"every [0-9]* ?[a-z]+ (?:between |during |on |from [0-9:apm ]+ (?:to|until) )", phrase):
+        raise ScheduleError(
+            f"{quote(text)} limits an interval to some hours or days. Write a calendar expression, such as "
+            '"Mon..Fri 9..16:0/15" for every 15 minutes from 09:00 to 16:45 on weekdays.'
+        )
