@@ -3,7 +3,7 @@
 from .errors import BackendError, ChainNotFound, DeclarationError, LeaseLost, PassCancelled
 from .fanout import FanOutError, aiter_fan_out, async_fan_out, fan_out, iter_fan_out
 from .middleware import Recurring, get_recurring
-from .schedules import Schedule, ScheduleError, after, calendar, cron, every, parse_schedule
+from .schedules import Schedule, ScheduleError, after, at, calendar, cron, every, parse_schedule
 from .worker.current import Pass, current_pass
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "after",
     "aiter_fan_out",
     "async_fan_out",
+    "at",
     "calendar",
     "cron",
     "current_pass",

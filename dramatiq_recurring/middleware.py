@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Unpack
 
 import dramatiq
@@ -21,6 +22,7 @@ from .declaring.declarations import ActorLike
 from .declaring.options import Options, ScheduleLike
 from .errors import DeclarationError
 from .fanout.scope import Scope, current_scope
+from .operations.aio import AsyncControl, threaded
 from .operations.control import Control
 from .operations.tenants import Tenants
 from .rules.records import Outcome
@@ -115,6 +117,15 @@ class Recurring(Control, Middleware):
         if self._store is None:
             self._attach(self.broker)
         return super().store
+
+    @cached_property
+    def aio(self) -> AsyncRecurring:
+        """Every method that does I/O, awaitable."""
+        return AsyncRecurring(self)
+
+    @property
+    def _timezone(self) -> str:
+        return self.catalog.timezone
 
     # Declaring
 
@@ -298,6 +309,14 @@ class Recurring(Control, Middleware):
 
     def _tenants(self, actor: ActorLike) -> Tenants:
         return Tenants(self.broker, self.catalog, self.store, actor)
+
+
+class AsyncRecurring(AsyncControl):
+    def __init__(self, recurring: Recurring) -> None:
+        super().__init__(recurring)
+        self.schedule = threaded(recurring.schedule)
+        self.schedule_many = threaded(recurring.schedule_many)
+        self.unschedule = threaded(recurring.unschedule)
 
 
 class DjangoRecurring(Recurring):

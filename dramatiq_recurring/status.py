@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from datetime import datetime, timedelta
 from enum import StrEnum
-from functools import lru_cache
+from typing import Literal
 
 from msgspec import Struct
 
-from .rules import chains, health, outcomes
+from .rules import grid
 from .rules.health import Problem
-from .rules.records import Cause, Chain, Entry, Outcome, Record
-from .rules.units import to_datetime, to_timedelta
-
-_OUTCOMES = {letter: outcome for outcome, letter in outcomes.LETTERS.items()}
+from .rules.records import Cause, Outcome
+from .rules.units import from_datetime, to_datetime
 
 
 class State(StrEnum):
@@ -45,6 +42,45 @@ class PastPass(Struct, frozen=True, gc=False):
     cause: Cause
     #: Occurrences passed over just before this one.
     missed: int
+    traceback: str | None = None
+    #: Counts the chain's passes from 1.
+    number: int = 0
+    #: How long after its due time it began. None for a message that someone sent.
+    lateness: timedelta | None = None
+
+
+class Action(Struct, frozen=True, gc=False):
+    """Something that an operator did to a chain."""
+
+    action: str
+    at: datetime
+    by: str
+    detail: str | None
+
+
+class Override(Struct, frozen=True, gc=False):
+    """An operator's schedule, and the declared one that it stands in for."""
+
+    schedule: str
+    declared: str
+    by: str
+    at: datetime
+
+
+class BackfillStatus(Struct, frozen=True, gc=False):
+    """How far a backfill has come. The counts are of occurrences, and `done` includes `failed`."""
+
+    state: Literal["running", "paused", "finished", "cancelled"]
+    start: datetime
+    end: datetime
+    total: int
+    done: int
+    failed: int
+    #: The first ten that failed.
+    failures: tuple[datetime, ...]
+    next: datetime | None
+    by: str
+    at: datetime
 
 
 class RunningPass(Struct, frozen=True, gc=False):
@@ -60,6 +96,8 @@ class RunningPass(Struct, frozen=True, gc=False):
     cancelled: bool
     done: int | None
     total: int | None
+    #: Its worker has stopped renewing the lease, but is not known to be dead.
+    silent: bool = False
 
 
 class ChainStatus(Struct, frozen=True, gc=False):
@@ -93,95 +131,82 @@ class ChainStatus(Struct, frozen=True, gc=False):
     stale_step: str | None = None
     #: Why it is paused, waiting or unreadable.
     reason: str | None = None
+    override: Override | None = None
+    #: The latest, which may be over.
+    backfill: BackfillStatus | None = None
+    #: The schedule's own occurrence in progress or to come. None when paused or ended.
+    next_occurrence: datetime | None = None
+    ends_at: datetime | None = None
+    #: Microseconds that fix where its occurrences fall, for `due_after`.
+    phase: int = 0
+
+    def due_after(self, moment: datetime) -> datetime | None:
+        """The first pass due later than `moment`. For a fixed delay, this supposes that passes take no time."""
+        due = self.next_occurrence
+        if due is not None and due <= moment:
+            phase = from_datetime(due) if grid.cadence(self.schedule).fixed_delay else self.phase
+            instant = grid.after(self.schedule, phase, from_datetime(moment))
+            due = None if instant is None else to_datetime(instant)
+            if due is not None and self.ends_at is not None and due >= self.ends_at:
+                due = None
+        return min([at for at in (due, self.next_at) if at is not None and at > moment], default=None)
 
 
-def past_pass(entry: Entry) -> PastPass:
-    return PastPass(
-        entry.step,
-        to_datetime(entry.occurrence),
-        to_datetime(entry.started),
-        to_timedelta(entry.ended - entry.started),
-        entry.outcome,
-        entry.error or None,
-        entry.worker,
-        entry.trace.partition("-")[0] or None,
-        entry.attempt,
-        entry.cause,
-        entry.missed,
-    )
+class ChainLease(Struct, frozen=True, gc=False):
+    """A shared lease that a chain's passes take."""
+
+    name: str
+    #: "ACTOR on WORKER", or None when it is free.
+    holder: str | None
+    waiters: int
 
 
-def describe(record: Record, chain: Chain, now: int, *, orphaned: bool, holders: Mapping[str, str]) -> ChainStatus:
-    """`holders` says who holds each shared lease that is taken."""
-    spec, run, stale = chain.spec, chains.upcoming(chain), health.stale_at(chain)
-    running = _running(record, now)
-    state, reason = State.SCHEDULED, chain.paused
-    if running is not None:
-        state = State.RUNNING
-    elif orphaned:
-        state = State.ORPHANED
-    elif run is None:
-        state = State.ENDED if chain.paused is None else State.PAUSED
-    elif run.due <= now and (taken := [n for s in spec.steps if s.actor == run.step for n in s.leases if n in holders]):
-        state, reason = State.WAITING, f"the lease {taken[0]} is held by {holders[taken[0]]}"
-    elif run.attempts:
-        state = State.RETRYING
-    succeeded_at = min([chain.marks.get(step.actor, chains.NO_STATE).succeeded_at or 0 for step in spec.steps])
-    return ChainStatus(
-        chain.name,
-        state,
-        health.problems(record, chain, now, orphaned=orphaned, stale=stale is not None and stale[0] < now),
-        _read_at(now),
-        spec.schedule,
-        tuple([step.actor for step in spec.steps]),
-        spec.sequence,
-        spec.run_time,
-        to_datetime(run.due) if run else None,
-        run.step if run else None,
-        run.done if run else (),
-        running,
-        past_pass(chain.last) if chain.last else None,
-        to_datetime(succeeded_at) if succeeded_at else None,
-        _recent(chain.recent),
-        chain.passes,
-        chain.missed,
-        to_datetime(stale[0]) if stale else None,
-        stale[1] if stale else None,
-        reason,
-    )
+class ChainDetail(Struct, frozen=True):
+    """Everything that is known of one chain."""
+
+    status: ChainStatus
+    #: The schedule in words, and the zone that it names.
+    words: str
+    zone: str | None
+    next_times: tuple[datetime, ...]
+    #: Those that are stored, each as one would write it.
+    options: dict[str, str]
+    warn_after: dict[str, timedelta]
+    #: JSON of `[args, kwargs]`.
+    arguments: str | None
+    #: For each step that has saved any, its JSON.
+    state: dict[str, str]
+    leases: tuple[ChainLease, ...]
+    last_error: PastPass | None
+    last_action: Action | None
+    #: The occurrences of triggered runs that are waiting or in progress.
+    triggers: tuple[datetime, ...]
 
 
-def unreadable(name: str, reason: str, now: int) -> ChainStatus:
-    return ChainStatus(name, State.UNREADABLE, (Problem.UNREADABLE,), to_datetime(now), reason=reason)
+class Upcoming(Struct, frozen=True, gc=False):
+    chain: str
+    at: datetime
+    cause: Cause = Cause.SCHEDULE
 
 
-# Most chains of one listing share these, and there may be 100,000 of them.
-_read_at = lru_cache(maxsize=1)(to_datetime)
+class Triggered(Struct, frozen=True, gc=False):
+    """A run that `trigger` has asked for. Give it to `wait`."""
+
+    chain: str
+    step: str | None
+    occurrence: datetime
+    #: The number of the last pass to have ended before it was asked for.
+    after: int
 
 
-@lru_cache(maxsize=1024)
-def _recent(letters: str) -> tuple[Outcome, ...]:
-    return tuple([_OUTCOMES[letter] for letter in letters])
+class TriggerResult(Struct, frozen=True, gc=False):
+    #: For a sequence, the worst of its steps'.
+    outcome: Outcome
+    #: Oldest first.
+    passes: tuple[PastPass, ...]
 
 
-def _running(record: Record, now: int) -> RunningPass | None:
-    hold = record.hold
-    if hold is None or hold.expires <= now:
-        return None
-    times = map(to_datetime, (hold.occurrence, hold.started, hold.warn_at, hold.expires))
-    occurrence, started_at, warn_at, expires_at = times
-    done, total = hold.progress or (None, None)
-    return RunningPass(
-        hold.step,
-        occurrence,
-        started_at,
-        warn_at,
-        expires_at,
-        hold.worker,
-        record.token,
-        hold.attempt,
-        hold.cause,
-        hold.cancelled,
-        done,
-        total,
-    )
+class BackfillPlan(Struct, frozen=True, gc=False):
+    chain: str
+    occurrences: tuple[datetime, ...]
+    passes: int

@@ -42,6 +42,7 @@ _lost_leases = _meter.create_counter(
     PREFIX + "lost_leases", "{lease}", "Passes interrupted because their lease was lost."
 )
 _missed = _meter.create_counter(PREFIX + "missed_occurrences", "{occurrence}", "Occurrences that were passed over.")
+_incidents = _meter.create_counter(PREFIX + "incidents", "{incident}", "Rare events that need a look, by kind.")
 
 #: Each gives the time and the declared chains, as one worker in this process last saw them.
 watchers: list[Callable[[], tuple[int, Iterable[Chain]]]] = []
@@ -186,6 +187,10 @@ def revived(chain: Chain, actor: str) -> None:
 
 def lease_lost(label: str, actor: str) -> None:
     _lost_leases.add(1, _labels(label, actor))
+
+
+def incident(kind: str) -> None:
+    _incidents.add(1, {PREFIX + "kind": kind})
 
 
 def announced(chain: Chain) -> None:

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import inspect
+import json
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from difflib import get_close_matches
 from typing import Any, TypedDict
 
+from dramatiq import Actor
+
 from ..errors import DeclarationError
 from ..rules.records import CatchUp
-from ..rules.units import MILLISECOND, MINUTE, SECOND, from_timedelta
-from ..schedules import Schedule, ScheduleError, as_schedule, parse_duration
+from ..rules.units import MILLISECOND, MINUTE, SECOND, from_datetime, from_timedelta, to_datetime, to_timedelta
+from ..schedules import Schedule, ScheduleError, as_schedule, format_duration, parse_duration
+from . import payloads
 
 #: Ten years. Dramatiq's own "no limit" is infinity, which a message can't carry as JSON.
 NO_TIME_LIMIT = 10 * 365 * 24 * 60 * MINUTE
 #: Characters in a key or a lease's name.
 NAME_LIMIT = 200
+HISTORY_LIMIT = 1000
 
 Duration = str | timedelta
-ScheduleLike = str | timedelta | Schedule
+ScheduleLike = str | timedelta | datetime | Schedule
 Parsed = dict[str, Any]
 
 
@@ -35,6 +40,13 @@ class Options(TypedDict, total=False):
     jitter: Duration
     only_if: Callable[[], object]
     stale_after: Duration
+    starts_at: datetime | str
+    ends_at: datetime | str
+    max_lateness: Duration
+    history_limit: int
+    paused: bool
+    renamed_from: str
+    message_options: Mapping[str, Any]
     time_limit: Duration | float
     max_retries: int | None
     min_backoff: Duration | float
@@ -110,6 +122,47 @@ def _flag(value: object) -> bool:
     return value
 
 
+def _history_limit(value: object) -> int:
+    if (limit := _whole_number(1)(value)) > HISTORY_LIMIT:
+        raise ValueError(f"{limit:,} is over the limit of {HISTORY_LIMIT:,}.")
+    return limit
+
+
+def _moment(value: object) -> int:
+    example = "2027-01-01T09:00:00+01:00"
+    try:
+        moment = datetime.fromisoformat(value.strip().upper()) if isinstance(value, str) else value
+    except ValueError:
+        moment = None
+    if not isinstance(moment, datetime):
+        raise ValueError(f"{str(value)[:60]!r} is not a date and time. Write one like {example}.")
+    if moment.utcoffset() is None:
+        raise ValueError(f"{moment.isoformat()} has no time zone. Give an aware datetime, or write one like {example}.")
+    if (instant := from_datetime(moment)) <= 0:
+        raise ValueError(f"{moment.isoformat()} is too early. Write a time after 1970, or leave the option out.")
+    return instant
+
+
+def _max_lateness(value: object) -> int:
+    if (lateness := _duration(value)) < SECOND:
+        raise ValueError(f'{value!r} would miss passes that are on time. Write "1s" or more.')
+    return lateness
+
+
+def _message_options(value: object) -> str:
+    """As JSON, so that it can be stored, and compared."""
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{value!r} is not a mapping of names to values.")
+    for name in value.keys() & {"delay", "eta", "retries", "args", "kwargs", "dramatiq_recurring"}:
+        raise ValueError(f"the chain sets {name!r} on its messages itself. Leave it out.")
+    # As `send_with_options` does for callbacks.
+    given = {name: each.actor_name if isinstance(each, Actor) else each for name, each in value.items()}
+    try:
+        return payloads.dump(given, payloads.ARGUMENTS_LIMIT)
+    except ValueError as error:
+        raise ValueError(f"it {error}.") from None
+
+
 _PARSERS: dict[str, Callable[[object], object]] = {
     "warn_after": _duration,
     "singleton": _singleton,
@@ -124,6 +177,14 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "min_backoff": _milliseconds,
     "max_backoff": _milliseconds,
     "stop_on_failure": _flag,
+    "starts_at": _moment,
+    "ends_at": _moment,
+    "max_lateness": _max_lateness,
+    "history_limit": _history_limit,
+    "paused": _flag,
+    "enabled": _flag,
+    "renamed_from": check_name,
+    "message_options": _message_options,
 }
 CHAIN_OPTIONS = frozenset(Options.__annotations__)
 SEQUENCE_OPTIONS = CHAIN_OPTIONS | {"stop_on_failure"}
@@ -145,6 +206,16 @@ def parse_options(owner: str, given: Mapping[str, object], allowed: Collection[s
         except ValueError as error:
             raise DeclarationError(f"{owner}, option {name}: {error}") from None
     return parsed
+
+
+def written(name: str, value: object) -> str:
+    """A parsed option as one would write it."""
+    parser = _PARSERS.get(name)
+    if isinstance(value, int) and parser is _moment:
+        return to_datetime(value).isoformat()
+    if isinstance(value, int) and parser in (_duration, _milliseconds, _lease_ttl, _max_lateness):
+        return "none" if value == NO_TIME_LIMIT else format_duration(to_timedelta(value)) if value else "0s"
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def parse_schedule_option(owner: str, option: str, value: object, timezone: str) -> str:

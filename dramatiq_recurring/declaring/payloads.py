@@ -52,3 +52,7 @@ def load_arguments(text: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return (), {}
     args, kwargs = _decoder.raw_decode(text)[0]
     return tuple(args), kwargs
+
+
+def shown(text: str) -> str | None:
+    return text or None

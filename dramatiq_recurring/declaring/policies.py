@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Mapping
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +13,16 @@ from dramatiq.middleware import Retries, TimeLimit
 
 from ..errors import DeclarationError
 from ..rules.records import Spec, Step, lease_key
+from ..rules.terms import Terms
 from ..rules.units import MILLISECOND, MINUTE
 from . import options as opts
 from .declarations import Declaration
 
 DEFAULT_WARN_AFTER = 5 * MINUTE
 _STOCK_TIME_LIMIT = 10 * MINUTE
+_TERMS = frozenset(Terms.__struct_fields__)
+#: Options that a spec has fields for, or no use for.
+_NOT_IN_TEXT = frozenset({"catch_up", "jitter", "stale_after", "stop_on_failure", "only_if", "renamed_from"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +45,8 @@ class Policy:
     retried: bool
     make_up: bool
     allowance: int
+    #: The `message_options` option as JSON, or empty: what each of the chain's own messages is sent with.
+    send_options: str = ""
 
 
 class Policies:
@@ -64,7 +71,7 @@ class Policies:
 
     def of_chain(self, actor: str, options: opts.Parsed) -> Policy:
         """Shared between chains with the same options, of which there may be very many."""
-        key = actor, tuple(options.items())
+        key = actor, tuple([item for item in options.items() if item[0] not in _TERMS])
         if (policy := self._cache.get(key)) is None:
             if len(self._cache) > 10_000:
                 self._cache.clear()
@@ -94,9 +101,11 @@ class Policies:
         actor = declaration.steps[0]
         chosen = self.overridden(actor, given) if run_time else given
         options = self._defaults | given if declaration.sequence else self._layers(actor, chosen)
+        if options.get("starts_at", 0) >= options.get("ends_at", math.inf):
+            raise DeclarationError(f"{declaration.owner}: ends_at is not later than starts_at, so it would never run.")
         return Spec(
             declaration.schedule,
-            tuple(Step(step.actor.actor_name, step.allowance, step.leases) for step in steps),
+            tuple(map(_step, steps)),
             declaration.arguments or "",
             options.get("catch_up", "once"),
             options.get("jitter", 0),
@@ -104,7 +113,7 @@ class Policies:
             declaration.sequence,
             options.get("stop_on_failure", False),
             run_time,
-            _dump_pass_options(given) if run_time else "",
+            _dump_options(given, options, run_time),
         )
 
     def _layers(self, actor: str, options: opts.Parsed) -> opts.Parsed:
@@ -156,9 +165,25 @@ class Policies:
             retried=sequence is None or "max_retries" in options or "retry_when" in actor.options,
             make_up=options.get("max_retries", self._retries.max_retries if self._retries else None) != 0,
             allowance=warn_after if time_limit == opts.NO_TIME_LIMIT else max(time_limit, warn_after),
+            send_options=_merge(layer["message_options"] for layer in layers if "message_options" in layer),
         )
 
 
-def _dump_pass_options(options: opts.Parsed) -> str:
-    stored = {name: value for name, value in options.items() if name not in ("catch_up", "jitter", "stale_after")}
+def _step(policy: Policy) -> Step:
+    warn_after = 0 if policy.warn_after == policy.allowance else policy.warn_after
+    return Step(policy.actor.actor_name, policy.allowance, policy.leases, warn_after)
+
+
+def _merge(texts: Iterable[str]) -> str:
+    merged = {name: value for text in texts for name, value in json.loads(text).items()}
+    return json.dumps(merged) if merged else ""
+
+
+def _dump_options(given: opts.Parsed, resolved: opts.Parsed, run_time: bool) -> str:
+    """A worker lays a run-time chain's options over its actor's, so of the actor's it stores only the terms."""
+    if run_time:
+        options = given | {name: resolved[name] for name in resolved.keys() & _TERMS if name != "enabled"}
+    else:
+        options = {name: value for name, value in resolved.items() if name != "message_options"}
+    stored = {name: value for name, value in options.items() if name not in _NOT_IN_TEXT}
     return json.dumps(stored, sort_keys=True) if stored else ""

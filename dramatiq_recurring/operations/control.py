@@ -1,157 +1,247 @@
-"""What operators do to chains. It needs only a backend, so it works from any process and with every worker dead."""
+"""What operators do to chains. Like `Reports`, it needs only a backend."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from urllib.parse import unquote
+import getpass
+import os
+import socket
+import time
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from functools import partial
 
 from msgspec.structs import replace
 
-from .. import status
-from ..backends.store import NONSENSE, Apply, Snapshot, Store
-from ..declaring.options import suggest
+from ..backends.store import Apply
+from ..declaring.declarations import ActorLike, actor_name
+from ..declaring.options import Duration, ScheduleLike
 from ..errors import BackendError, ChainNotFound
-from ..rules import chains, fleet
-from ..rules.records import CHAIN_PREFIX, LEASE_PREFIX, MANIFEST_PREFIX, Chain, Record, chain_key, escape
-from ..status import ChainStatus, PastPass
+from ..rules import actions, chains, grid
+from ..rules.records import Cause, Chain, Entry, Outcome, Record, chain_key
+from ..rules.terms import terms
+from ..rules.units import from_datetime, to_datetime
+from ..schedules import as_schedule, parse_duration
+from ..status import BackfillPlan, ChainStatus, Triggered, TriggerResult
+from . import describing, names, occurrences
+from .names import Found
+from .reports import Reports
 
 REASON_LIMIT = 1000
-#: Comparing a wrong name with every chain's would take longer than it is worth.
-_SUGGESTED_FROM = 5000
+BY_LIMIT = 200
+#: Triggers wait in the chain's record, which every pass rewrites.
+TRIGGER_LIMIT = 100
+#: Seconds between looks at a triggered run.
+_POLL = 0.1
+_WORST_FIRST = (Outcome.FAILED, Outcome.LOST, Outcome.SUCCEEDED, Outcome.SKIPPED)
+
+Rule = Callable[[Record, Chain, int], Chain]
 
 
-class Control:
-    """Each method raises `ChainNotFound` for a wrong name, and `BackendError` if the backend fails."""
+class Control(Reports):
+    """`by` says who is acting, for history. None means this process's user and host."""
 
-    def __init__(self, store: Store | None = None) -> None:
-        self._store = store
+    def pause(self, name: ActorLike, reason: str = "", *, by: str | None = None) -> list[str]:
+        """Start no more passes until `resume`, through any deploy. A running pass finishes.
 
-    @property
-    def store(self) -> Store:
-        assert self._store is not None
-        return self._store
+        `name` may be a pattern, as for `matching`. Gives the names of the chains.
+        """
+        reason = _text("The reason", reason, REASON_LIMIT)
+        selected = self._select(name)
+        self._act(selected, lambda _, chain, now: actions.pause(chain, reason), "pause", by, reason[:BY_LIMIT])
+        return [found.chain.name for found in selected]
 
-    def status(self, prefix: str = "") -> list[ChainStatus]:
-        """Every chain whose name starts with `prefix`, by name."""
-        store = self.store
-        declarations = self._declarations()
-        now = store.clock.now()
-        holders = {
-            unquote(key.removeprefix(LEASE_PREFIX)): f"{hold.step} on {hold.worker}"
-            for key, snapshot in store.scan(LEASE_PREFIX)
-            if (hold := snapshot.record.hold) is not None and hold.expires > now
-        }
-        found = {}
-        for key, snapshot in store.scan(CHAIN_PREFIX + escape(prefix)):
-            if snapshot.unreadable:
-                name = unquote(key.removeprefix(CHAIN_PREFIX))
-                found[name] = status.unreadable(name, snapshot.unreadable, now)
-            elif (chain := snapshot.record.chain) is not None:
-                orphaned = declarations.orphaned(chain)
-                try:
-                    found[chain.name] = status.describe(snapshot.record, chain, now, orphaned=orphaned, holders=holders)
-                except NONSENSE as error:
-                    found[chain.name] = status.unreadable(chain.name, f"it is corrupt ({error!r})", now)
-        return [found[name] for name in sorted(found)]
+    def resume(self, name: ActorLike, *, by: str | None = None) -> list[str]:
+        """Undo `pause`. Occurrences that fell meanwhile are subject to `catch_up`. Gives the names of the chains."""
+        matched = self._select(name)
+        selected = [found for found in matched if terms(found.chain.spec.options).enabled]
+        if not selected:
+            raise ValueError(f"{matched[0].chain.name!r} is switched off, by {chains.SWITCHED_OFF}. Change it there.")
+        self._act(selected, chains.resume, "resume", by)
+        return [found.chain.name for found in selected]
 
-    def history(self, name: str) -> list[PastPass]:
-        """The latest passes of a chain, or of one step of a sequence, newest first. About 20 a step are kept."""
-        chain, step = self._find(name)
-        entries = self.store.history(chain_key(chain))
-        return [status.past_pass(entry) for entry in reversed(entries) if step in (None, entry.step)]
+    def trigger(self, name: ActorLike, at: datetime | None = None, *, by: str | None = None) -> Triggered:
+        """Run a chain, a whole sequence or one step now, under its leases, even if paused. The schedule stays.
 
-    def pause(self, name: str, reason: str = "") -> None:
-        """Start no more passes until `resume`, through any deploy. A running pass finishes."""
-        if len(reason) > REASON_LIMIT:
-            raise ValueError(f"The reason is over the limit of {REASON_LIMIT} characters.")
-        reason = reason.encode(errors="replace").decode()
-        self._change(self._whole(name), lambda record, chain, now: replace(record, chain=chains.pause(chain, reason)))
+        With `at`, the pass's `scheduled_at` is that past occurrence.
+        """
+        found = names.find(self.store, name)
+        chain, step, occurrence = found.chain, found.step, None
+        if at is not None:
+            passes = [item for item in self._history(found) if isinstance(item, Entry)]
+            remembered = {entry.occurrence for entry in passes if entry.cause is Cause.SCHEDULE}
+            occurrence = occurrences.past(chain, occurrences.instant("at", at), remembered, self.store.clock.now())
+        if len(chain.triggers) >= TRIGGER_LIMIT:
+            raise ValueError(
+                f"{chain.name!r} has {TRIGGER_LIMIT} triggers waiting, which is the limit. Use a backfill."
+            )
+        asked = []
 
-    def resume(self, name: str) -> None:
-        """Undo `pause`. Occurrences that fell meanwhile are subject to `catch_up`."""
-        self._change(self._whole(name), lambda record, chain, now: replace(record, chain=chains.resume(chain, now)))
+        def rule(record: Record, chain: Chain, now: int) -> Chain:
+            chain, run = actions.trigger(record, chain, step, occurrence, now)
+            asked.append(Triggered(chain.name, step, to_datetime(run.occurrence), chain.passes))
+            return chain
 
-    def trigger(self, name: str) -> None:
-        """Run a chain, a whole sequence or one step now, under its leases, even if paused. The schedule stays."""
-        target, step = self._find(name)
-        self._change(target, lambda record, chain, now: replace(record, chain=chains.trigger(record, chain, step, now)))
+        detail = " at ".join(filter(None, [step, occurrences.written(chain, occurrence) if occurrence else None]))
+        self._act_on(found, rule, "trigger", by, detail)
+        return asked[-1]
 
-    def cancel(self, name: str) -> bool:
+    def wait(self, triggered: Triggered, timeout: Duration | None = None) -> TriggerResult:
+        """Block until a triggered run has ended. Raises `TimeoutError` if `timeout` passes first; the run goes on."""
+        deadline = None if timeout is None else time.monotonic() + parse_duration(timeout).total_seconds()
+        occurrence = from_datetime(triggered.occurrence)
+        while True:
+            found = names.find(self.store, triggered.chain, exact=True)
+            waiting = [run.step if run.alone else None for run in found.chain.triggers if run.occurrence == occurrence]
+            if triggered.step not in waiting:
+                break
+            if deadline is not None and time.monotonic() >= deadline:
+                raise TimeoutError(f"The triggered run of {triggered.chain!r} has not ended yet. It goes on.")
+            time.sleep(_POLL)
+        passes = tuple(
+            describing.past_pass(item)
+            for item in reversed(self._history(found._replace(step=triggered.step)))
+            if isinstance(item, Entry) and not item.backfill and item.number > triggered.after
+            if (item.cause, item.occurrence) == (Cause.TRIGGER, occurrence)
+        )
+        if not passes:
+            raise ChainNotFound(f"The triggered run of {triggered.chain!r} is over, but is not in its history.")
+        return TriggerResult(
+            min({each.actor: each.outcome for each in passes}.values(), key=_WORST_FIRST.index), passes
+        )
+
+    def backfill(
+        self, name: ActorLike, start: datetime, end: datetime, *, dry_run: bool = False, by: str | None = None
+    ) -> BackfillPlan:
+        """Run each occurrence from `start` up to `end`, in order, under the lease, while the schedule goes on."""
+        first, last = occurrences.instant("start", start), occurrences.instant("end", end)
+        found = names.find(self.store, name)
+        planned, step = found.chain, found.step
+        each = 1 if step else len(planned.spec.steps)
+        due = occurrences.to_backfill(planned, each, first, last, self.store.clock.now())
+        who = _who(by)
+
+        def rule(_: Record, chain: Chain, now: int) -> Chain:
+            return chain if _busy(chain) else actions.backfill(chain, planned, step, due, last, who, now)
+
+        detail = f"{occurrences.written(planned, first)} up to {occurrences.written(planned, last)}"
+        if _busy(planned) or not (dry_run or self._act_on(found, rule, "backfill", who, detail)):
+            raise ValueError(f"{planned.name!r} has a backfill in progress. Wait for it, or cancel it.")
+        return BackfillPlan(planned.name, tuple(map(to_datetime, due)), len(due) * each)
+
+    def cancel_backfill(self, name: ActorLike, *, by: str | None = None) -> bool:
+        """Start no more of a backfill's passes. A running one finishes. Gives whether there was one in progress."""
+        found = names.find(self.store, name)
+        return self._act_on(found, lambda _, chain, now: actions.cancel_backfill(chain, now), "cancel backfill", by)
+
+    def reschedule(
+        self, name: ActorLike, schedule: ScheduleLike | None, *, timezone: str | None = None, by: str | None = None
+    ) -> ChainStatus:
+        """Override a chain's schedule, through any deploy, until this is called with None or the override runs out.
+
+        A schedule that names no zone takes `timezone`, or else the zone of the chain's declared schedule.
+        """
+        found, text, who = names.whole(self.store, name), None, _who(by)
+        chain = found.chain
+        if schedule is not None:
+            order = chains.override(chain)
+            declared = order.declared if order else chain.spec.schedule
+            text = str(as_schedule(schedule, timezone or grid.zone(declared) or self._timezone))
+            now = self.store.clock.now()
+            first = grid.begin(chain.name, replace(chain.spec, schedule=text), now)[1]
+            if first is None or first < now:
+                raise ValueError(f"{text!r} leaves {chain.name!r} no occurrence to come. To stop a chain, pause it.")
+        rule = partial(actions.reschedule, text, who)
+        self._act_on(found, rule, "reschedule" if text else "end override", who, text or "")
+        return self.detail(chain.name, exact=True).status
+
+    def cancel(self, name: ActorLike, *, by: str | None = None) -> bool:
         """Interrupt the running pass with `PassCancelled`. It fails, with no retry. Gives whether one was running."""
-        target, step = self._find(name)
+        found, who = names.find(self.store, name), _who(by)
 
-        def rule(record: Record, chain: Chain, now: int) -> Record:
-            hold = record.hold
-            if hold is None or hold.expires <= now or step not in (None, hold.step):
+        def rule(record: Record, now: int) -> Record:
+            hold, chain = record.hold, record.chain
+            if not chain or not hold or hold.cancelled or hold.expires <= now or found.step not in (None, hold.step):
                 return record
-            return replace(record, hold=replace(hold, cancelled=True))
+            return replace(record, hold=replace(hold, cancelled=True), chain=actions.noted(chain, "cancel", who, now))
 
-        hold = self._change(target, rule).hold
+        hold = self._apply([found], rule)[0].hold
         return hold is not None and hold.cancelled
 
-    def remove(self, name: str) -> None:
+    def remove(self, name: ActorLike) -> None:
         """Delete a chain with its state and history. A running pass finishes. Refused while a worker declares it."""
+        name = actor_name(name)
         key = chain_key(name)
         snapshot = self.store.read([key]).get(key)
         if snapshot is not None and snapshot.unreadable:
             if not self.store.delete(key, snapshot):
                 raise BackendError(f"The record of {name!r} changed while it was being removed. Try again.")
             return
-        if self._whole(name) in self._declarations().specs:
+        found = names.whole(self.store, name)
+        if name in self._declarations().specs:
             raise ValueError(
                 f"A live worker declares {name!r}, and would create it again. Pause it, or change the code first."
             )
-        self._change(name, lambda record, chain, now: replace(record, chain=None))
+        self._apply([found], lambda record, now: replace(record, chain=None) if record.chain else record)
 
-    def _declarations(self) -> fleet.Declarations:
-        store = self.store
-        store.read(())
-        current, now = store.fleet.record.fleet, store.clock.now()
-        found = store.read([MANIFEST_PREFIX + digest for digest in fleet.live(current, now)])
-        manifests = {
-            key.removeprefix(MANIFEST_PREFIX): s.record.manifest for key, s in found.items() if s.record.manifest
-        }
-        return fleet.Declarations(current, manifests, now)
+    @property
+    def _timezone(self) -> str:
+        return "UTC"
 
-    def _change(self, name: str, rule: Callable[[Record, Chain, int], Record]) -> Record:
-        edit = Apply(chain_key(name), lambda record, now: rule(record, record.chain, now) if record.chain else record)
-        self.store.update([edit])
-        assert edit.seen is not None
-        return _readable(name, edit.seen[0])
+    def _select(self, pattern: ActorLike) -> list[Found]:
+        selected = sorted(names.select(self.store, pattern), key=lambda found: found.chain.name)
+        if not selected:
+            raise ChainNotFound(f"No chain's name matches {pattern!r}.")
+        return selected
 
-    def _whole(self, name: str) -> str:
-        chain, step = self._find(name)
-        if step is not None:
-            raise ChainNotFound(f"{name!r} is a step. Name its sequence, {chain!r}.")
-        return chain
+    def _act_on(self, found: Found, rule: Rule, action: str, by: str | None, detail: str = "") -> bool:
+        """Gives whether that changed the chain."""
+        changed = self._act([found], rule, action, by, detail)
+        if not changed:
+            raise ChainNotFound(f"{found.chain.name!r} has just been removed.")
+        return changed[found.chain.name]
 
-    def _find(self, name: str) -> tuple[str, str | None]:
-        """The chain that a name means, and the step if it names one: by itself, or as `sequence/step`."""
-        key = chain_key(name)
-        snapshot = self.store.read([key]).get(key)
-        if snapshot is not None and _readable(name, snapshot).chain is not None:
-            return name, None
-        names, steps = [], []
-        for chain in self._chains():
-            names.append(chain.name)
-            if chain.spec.sequence:
-                steps += [(chain.name, step.actor) for step in chain.spec.steps]
-        matches = sorted({(chain, step) for chain, step in steps if name in (step, f"{chain}/{step}")})
-        if len(matches) == 1:
-            return matches[0]
-        if matches:
-            choices = " or ".join(repr(f"{chain}/{step}") for chain, step in matches)
-            raise ChainNotFound(f"{name!r} is a step of several sequences. Write {choices}.")
-        # Names that sort beside the wrong one are the likeliest to be near it.
-        names.sort(key=lambda other: other[: len(name) // 2] != name[: len(name) // 2])
-        hint = suggest(name[:300], [step for _, step in steps] + names[:_SUGGESTED_FROM])
-        raise ChainNotFound(f"There is no chain named {name!r}.{hint if names else ' The backend has no chains.'}")
+    def _act(
+        self, selected: Sequence[Found], rule: Rule, action: str, by: str | None, detail: str = ""
+    ) -> dict[str, bool]:
+        """Apply a rule to each chain, and note it where it made a difference. Gives, by name, whether it did."""
+        who, changed = _who(by), {}
 
-    def _chains(self) -> Iterator[Chain]:
-        return filter(None, (snapshot.record.chain for _, snapshot in self.store.scan(CHAIN_PREFIX)))
+        def act(record: Record, now: int) -> Record:
+            if (before := record.chain) is None:
+                return record
+            after = rule(record, before, now)
+            changed[before.name] = after is not before
+            return record if after is before else replace(record, chain=actions.noted(after, action, who, now, detail))
+
+        return {record.chain.name: changed[record.chain.name] for record in self._apply(selected, act) if record.chain}
+
+    def _apply(self, selected: Sequence[Found], rule: Callable[[Record, int], Record]) -> list[Record]:
+        edits = [Apply(chain_key(found.chain.name), rule) for found in selected]
+        self.store.update(edits)
+        for found, edit in zip(selected, edits, strict=True):
+            if edit.unreadable is not None:
+                raise BackendError(f"The record of {found.chain.name!r} can't be read, because {edit.unreadable[1]}.")
+        return [edit.seen[0].record for edit in edits if edit.seen]
 
 
-def _readable(name: str, snapshot: Snapshot) -> Record:
-    if snapshot.unreadable:
-        raise BackendError(f"The record of {name!r} can't be read, because {snapshot.unreadable}.")
-    return snapshot.record
+def _busy(chain: Chain) -> bool:
+    order = chains.backfill(chain)
+    return order is not None and order.run is not None
+
+
+def _who(by: str | None) -> str:
+    if by is not None:
+        return _text("The name in by=", by, BY_LIMIT)
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # A container may run under an id that has no name.
+        user = str(os.getuid())
+    return _text("", f"{user}@{socket.gethostname()}"[:BY_LIMIT], BY_LIMIT)
+
+
+def _text(what: str, text: object, limit: int) -> str:
+    if not isinstance(text, str):
+        raise ValueError(f"{what} is a {type(text).__name__}. Write some text.")
+    if len(text) > limit:
+        raise ValueError(f"{what} is over the limit of {limit} characters.")
+    return text.encode(errors="replace").decode()

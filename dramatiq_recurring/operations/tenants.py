@@ -39,13 +39,13 @@ class Tenants:
             for key, snapshot in self._store.scan(CHAIN_PREFIX + escape(actor)):
                 chain = snapshot.record.chain
                 if chain is not None and chain.name not in specs and self._owns(snapshot.record):
-                    edits.append(Apply(key, self._drop, snapshot))
+                    edits.append(Apply(key, self._drop))
         self._store.update(edits)
-        for edit, (name, spec) in zip(edits, specs.items(), strict=False):
+        for edit, name in zip(edits, specs, strict=False):
             if edit.unreadable is not None:
                 raise BackendError(f"The record of {name!r} can't be read, because {edit.unreadable[1]}.")
             chain = edit.seen[0].record.chain if edit.seen else None
-            if chain is not None and chain.spec != spec:
+            if edit.seen and chain is not None and not self._owns(edit.seen[0].record):
                 raise DeclarationError(
                     f"Another chain is already named {name!r}. Choose another key, or remove that one."
                 )

@@ -1,4 +1,4 @@
-"""What a chain runs next, when its successor is sent, and what declarations and operators do to it."""
+"""What a chain runs next, when its successor is sent, and what a declaration or an edit does to it."""
 
 from __future__ import annotations
 
@@ -7,12 +7,18 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from . import grid
-from .records import Cause, Chain, Record, Run, Spec, StepState
-from .units import MINUTE, SECOND
+from .records import NO_ORDERS, Backfill, Cause, Chain, Override, Record, Run, Spec, StepState
+from .terms import terms
+from .units import DAY, MINUTE, SECOND
 
 #: `catch_up="all"` runs at most this many of the latest occurrences.
 CATCH_UP_LIMIT = 100
 _KEPT = {"skip": 0, "once": 1, "all": CATCH_UP_LIMIT}
+
+#: How overdue a one-off may be, and how long a run-time one is remembered after its pass.
+ONE_OFF_GRACE = 7 * DAY
+#: The reason for the pause of a chain that is not `enabled`.
+SWITCHED_OFF = "enabled = false in the jobs file"
 
 NO_STATE = StepState()
 
@@ -43,11 +49,35 @@ def part_way(chain: Chain, run: Run | None) -> bool:
 
 
 def upcoming(chain: Chain) -> Run | None:
-    """The run that the next pass belongs to. Triggers go first, paused or not, but never split a sequence's run."""
+    """The run that the next pass belongs to. Nothing splits a sequence's run.
+
+    Triggers go first, paused or not. A backfill is due whenever its last pass ended, so the schedule cuts in.
+    """
     run = chain.run if chain.paused is None else None
+    order = chain.orders and chain.orders.backfill
+    past = order.run if order and (chain.paused is None or order.while_paused) else None
+    if past is not None and (run is None or part_way(chain, past) or (past.due < run.due and not part_way(chain, run))):
+        run = past
     if chain.triggers and (part_way(chain, chain.triggers[0]) or not part_way(chain, run)):
         return chain.triggers[0]
     return run
+
+
+def backfill(chain: Chain) -> Backfill | None:
+    return chain.orders.backfill if chain.orders else None
+
+
+def override(chain: Chain) -> Override | None:
+    return chain.orders.override if chain.orders else None
+
+
+def with_backfill(chain: Chain, order: Backfill) -> Chain:
+    return replace(chain, orders=replace(chain.orders or NO_ORDERS, backfill=order))
+
+
+def with_override(chain: Chain, order: Override | None) -> Chain:
+    orders = replace(chain.orders or NO_ORDERS, override=order)
+    return replace(chain, orders=None if orders == NO_ORDERS else orders)
 
 
 def running(record: Record) -> bool:
@@ -70,13 +100,63 @@ def catch_up(chain: Chain, now: int) -> Chain:
         if overtaker is None or overtaker > now:
             return chain
         return catch_up(replace(chain, run=new_run(chain.spec, overtaker)), now)
+    if chain.spec.options or now - run.occurrence > ONE_OFF_GRACE:
+        chain = _within_terms(chain, run, now)
+        if (run := chain.run) is None:
+            return lapse(chain, now)
     missed, occurrence = grid.pass_over(chain, run.occurrence, now, _KEPT[chain.spec.catch_up])
     if not missed:
         return chain
-    marks = owe(chain, run.step, run.occurrence) if chain.spec.catch_up == "skip" else chain.marks
+    return lapse(_miss(chain, run, missed, occurrence, owed=chain.spec.catch_up == "skip"), now)
+
+
+def _within_terms(chain: Chain, run: Run, now: int) -> Chain:
+    """Pass over what is too late to start, and what a worker that knows no bounds has scheduled outside them."""
+    spec = chain.spec
+    if (first := grid.bounded(spec, chain.phase, run.occurrence)) != run.occurrence:
+        return replace(chain, run=new_run(spec, first))
+    allowed = terms(spec.options).max_lateness
+    if allowed is None and grid.cadence(spec.schedule).once is not None:
+        allowed = ONE_OFF_GRACE
+    if allowed is None or now - run.occurrence <= allowed:
+        return chain
+    missed = grid.count(chain, run.occurrence, now - allowed - 1)
+    return _miss(chain, run, missed, grid.not_before(chain, now - allowed, now), owed=True)
+
+
+def _miss(chain: Chain, run: Run, missed: int, occurrence: int | None, *, owed: bool) -> Chain:
+    marks = owe(chain, run.step, run.occurrence) if owed else chain.marks
     return replace(
         chain, run=new_run(chain.spec, occurrence, run.missed + missed), missed=chain.missed + missed, marks=marks
     )
+
+
+def lapse(chain: Chain, now: int) -> Chain:
+    """An override that has run out gives way to the declared schedule, unless it has only moved a one-off."""
+    order = override(chain)
+    if order is None or chain.run is not None or grid.cadence(order.declared).once is not None:
+        return chain
+    spec = replace(chain.spec, schedule=order.declared)
+    phase, first = grid.begin(chain.name, spec, now, chain.previous)
+    return replace(with_override(chain, None), spec=spec, phase=phase, run=new_run(spec, first))
+
+
+def removal_at(chain: Chain) -> int | None:
+    """When a run-time one-off that has had its pass is to be deleted. One that went wrong stays, to be seen."""
+    spec = chain.spec
+    if chain.run is not None or not spec.run_time or chain.previous is None or upcoming(chain) is not None:
+        return None
+    mark, order = chain.marks.get(spec.steps[0].actor, NO_STATE), override(chain)
+    if mark.healthy_at is None or mark.owed is not None:
+        return None
+    once = grid.cadence(order.declared if order else spec.schedule).once
+    # Not before its declared time is too old to schedule, or the same call could repeat it.
+    return None if once is None else max(mark.healthy_at, once) + ONE_OFF_GRACE + SECOND
+
+
+def spent(chain: Chain, now: int) -> bool:
+    """Whether a reviver should delete the chain."""
+    return chain.run is None and (at := removal_at(chain)) is not None and at <= now
 
 
 def dispatch(chain: Chain, now: int, pace: Pace) -> tuple[Chain, Run | None]:
@@ -107,7 +187,9 @@ def attention(record: Record) -> tuple[int, str] | None:
         step = record.hold.step if chain.spec.sequence and any(s.actor == record.hold.step for s in steps) else None
         return record.hold.expires, step or steps[0].actor
     run = upcoming(chain)
-    return None if run is None or chain.attend_at is None else (chain.attend_at, run.step)
+    if run is None:
+        return None if (at := removal_at(chain)) is None else (at, chain.spec.steps[0].actor)
+    return None if chain.attend_at is None else (chain.attend_at, run.step)
 
 
 def next_step(spec: Spec, done: tuple[str, ...]) -> str | None:
@@ -126,30 +208,111 @@ def realign(chain: Chain, now: int) -> Chain:
 
     run = chain.run and (aim(chain.run) or new_run(chain.spec, grid.following(chain, chain.run, now)))
     triggers = tuple(filter(None, map(aim, chain.triggers)))
+    if (order := backfill(chain)) is not None and order.run is not None:
+        if (past := aim(order.run)) is None and not order.run.alone:
+            chain = with_backfill(chain, move_on(chain, order, order.run, now))
+        elif past != order.run:
+            chain = with_backfill(chain, replace(order, run=past))
     return replace(chain, run=run, triggers=triggers, marks={a: m for a, m in chain.marks.items() if a in actors})
 
 
+def move_on(chain: Chain, order: Backfill, run: Run, now: int) -> Backfill:
+    """A backfill, once this run of it is over."""
+    done = order.done + 1
+    occurrence = grid.after(order.schedule, order.phase, run.occurrence) if done < order.total else None
+    step = run.step if run.alone else chain.spec.steps[0].actor
+    return replace(
+        order,
+        run=None if occurrence is None else Run(occurrence, now, step, alone=run.alone, rerun=True),
+        done=done,
+        failed=order.failed + order.failing,
+        failures=(*order.failures, run.occurrence)[:10] if order.failing else order.failures,
+        failing=False,
+    )
+
+
+def resume(record: Record, chain: Chain, now: int) -> Chain:
+    if chain.paused is None:
+        return chain
+    run = chain.run
+    overdue = run is not None and run.occurrence < now and not _begun(record, chain)
+    if run and overdue and chain.spec.catch_up == "skip" and not grid.cadence(chain.spec.schedule).fixed_delay:
+        missed = grid.count(chain, run.occurrence, now - 1)
+        chain = lapse(_miss(chain, run, missed, grid.not_before(chain, now, now), owed=False), now)
+    return unsent(replace(chain, paused=None, since=now), now)
+
+
 def adopt(record: Record, name: str, spec: Spec, now: int) -> Record:
-    """Create the chain, or give it this spec. Its due time moves only if the schedule has changed."""
-    chain = record.chain
+    """Create the chain, or give it this spec. An operator's override goes on standing in for its schedule."""
+    chain, limits = record.chain, terms(spec.options)
     if chain is None:
         phase, first = grid.begin(name, spec, now)
-        return replace(record, chain=unsent(Chain(name, spec, now, phase, new_run(spec, first)), now))
+        if first is not None and now - first > ONE_OFF_GRACE:
+            first = None
+        paused = "" if limits.paused else None if limits.enabled else SWITCHED_OFF
+        return replace(record, chain=unsent(Chain(name, spec, now, phase, new_run(spec, first), paused=paused), now))
+    if (order := override(chain)) is not None and order.declared != spec.schedule:
+        # One that has run out has nothing to set against a new time.
+        order = replace(order, declared=spec.schedule) if chain.run else None
+        chain = with_override(chain, order)
+    chain = edit(record, chain, replace(spec, schedule=order.schedule) if order else spec, now)
+    if not limits.enabled and chain.paused is None:
+        chain = replace(chain, paused=SWITCHED_OFF)
+    elif limits.enabled and chain.paused == SWITCHED_OFF:
+        chain = resume(record, chain, now)
+    if (past := backfill(chain)) and past.run and not running(record) and _neglected(chain, now):
+        chain = unsent(chain, now)
+    return record if chain is record.chain else replace(record, chain=chain)
+
+
+def _neglected(chain: Chain, now: int) -> bool:
+    """Whether a worker that knows nothing of backfills has put the chain to rest until its next occurrence."""
+    run = upcoming(chain)
+    return (
+        run is not None and run.due <= now and (chain.attend_at is None or (not chain.copies and chain.attend_at > now))
+    )
+
+
+def edit(record: Record, chain: Chain, spec: Spec, now: int) -> Chain:
+    """Give a chain another spec. Its due time moves only if the schedule, its bounds or its jitter have changed."""
     if chain.spec == spec:
-        return record
-    begun = part_way(chain, chain.run) or (record.hold is not None and record.hold.cause is Cause.SCHEDULE)
-    if spec.schedule != chain.spec.schedule:
-        chain = _reschedule(chain, spec, now, chain.run if begun else None)
-    elif spec.jitter != chain.spec.jitter:
-        chain = _shift(chain, grid.jitter_offset(name, spec) - grid.jitter_offset(name, chain.spec), begun)
+        return chain
+    begun = _begun(record, chain)
+    if spec.jitter != chain.spec.jitter:
+        chain = _shift(chain, grid.jitter_offset(chain.name, spec) - grid.jitter_offset(chain.name, chain.spec), begun)
+    if spec.schedule != chain.spec.schedule or _rebounded(chain, spec, now):
+        chain = _reschedule(chain, spec, now, begun)
     chain = replace(chain, spec=spec)
     # A running pass keeps its position, and is realigned when it ends.
-    return replace(record, chain=chain if running(record) else unsent(realign(chain, now), now))
+    return chain if running(record) else unsent(realign(chain, now), now)
 
 
-def _reschedule(chain: Chain, spec: Spec, now: int, begun: Run | None) -> Chain:
-    phase, first = grid.begin(chain.name, spec, now, begun.occurrence if begun else chain.previous)
-    run = replace(begun, resume_after=first - 1 if first else now) if begun else new_run(spec, first)
+def _begun(record: Record, chain: Chain) -> bool:
+    """Whether the scheduled run has had a pass, or is having one."""
+    held = record.hold is not None and record.hold.cause is Cause.SCHEDULE
+    return chain.run is not None and (held or bool(chain.run.done or chain.run.attempts))
+
+
+def _rebounded(chain: Chain, spec: Spec, now: int) -> bool:
+    """Whether new bounds shut out the next occurrence, or may let an earlier one in."""
+    old, new, run = terms(chain.spec.options), terms(spec.options), chain.run
+    if (old.starts_at, old.ends_at) == (new.starts_at, new.ends_at):
+        return False
+    if run is None:
+        return grid.cadence(spec.schedule).once is None or not (chain.previous or chain.missed)
+    waiting = old.starts_at != new.starts_at and (old.starts_at or 0) > now
+    return waiting or grid.bounded(spec, chain.phase, run.occurrence) != run.occurrence
+
+
+def _reschedule(chain: Chain, spec: Spec, now: int, begun: bool) -> Chain:
+    """A run that has begun goes on, retries included. So does an overdue occurrence that both schedules have."""
+    run = chain.run
+    phase, first = grid.begin(chain.name, spec, now, run.occurrence if run and begun else chain.previous)
+    if run is None:
+        return replace(chain, since=now, phase=phase, run=new_run(spec, first))
+    start = (run.resume_after or run.occurrence) + 1 if begun else run.occurrence
+    first = grid.shared(chain, spec, phase, start, now) or first
+    run = replace(run, resume_after=first - 1 if first else now) if begun else new_run(spec, first)
     return replace(chain, since=now, phase=phase, run=run)
 
 
@@ -161,20 +324,3 @@ def _shift(chain: Chain, by: int, begun: bool) -> Chain:
     elif run is not None:
         run = replace(run, occurrence=run.occurrence + by, due=run.due + by)
     return replace(chain, phase=chain.phase + by, run=run)
-
-
-def pause(chain: Chain, reason: str) -> Chain:
-    return replace(chain, paused=reason)
-
-
-def resume(chain: Chain, now: int) -> Chain:
-    return chain if chain.paused is None else unsent(replace(chain, paused=None, since=now), now)
-
-
-def trigger(record: Record, chain: Chain, step: str | None, now: int) -> Chain:
-    """Ask for one more run, of one step or of all. Asking again before it starts adds nothing."""
-    run = Run(now, now, step or chain.spec.steps[0].actor, alone=step is not None)
-    started = record.hold is not None and record.hold.cause is Cause.TRIGGER
-    if any((other.step, other.alone, other.done) == (run.step, run.alone, ()) for other in chain.triggers[started:]):
-        return chain
-    return unsent(replace(chain, triggers=(*chain.triggers, run)), now)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from enum import StrEnum
 
-from . import chains
-from .records import Chain, Record
+from . import chains, grid
+from .records import Chain, Hold, Record
+from .terms import terms
 from .units import MINUTE, SECOND
 
 #: Longer than a revival, a lease's handover or a worker's restart takes.
 OVERDUE_AFTER = 30 * SECOND
 #: Added to a derived deadline, so that a deploy, or a crash and the longest default lease, raises no alarm.
 RECOVERY = 2 * MINUTE
+#: A dead holder is replaced within this of falling silent, so one that is still there is alive, but stuck.
+SILENT_AFTER = 5 * SECOND
 
 
 class Problem(StrEnum):
@@ -19,6 +22,7 @@ class Problem(StrEnum):
     OVERDUE = "overdue"
     ORPHANED = "orphaned"
     PAST_WARN_DEADLINE = "past its warn deadline"
+    SILENT_HOLDER = "silent holder"
     UNREADABLE = "unreadable"
 
 
@@ -35,11 +39,20 @@ def stale_at(chain: Chain) -> tuple[int, str] | None:
             owed = run.occurrence
         if owed is None:
             continue
-        if chain.spec.stale_after is None:
-            deadlines.append((max(owed, chain.since) + allowance, step.actor))
-        else:
-            deadlines.append((max(step_state.healthy_at or 0, chain.since) + chain.spec.stale_after, step.actor))
+        deadline = derived = max(owed, chain.since) + allowance
+        if chain.spec.stale_after is not None:
+            began = max(step_state.healthy_at or 0, chain.since, terms(chain.spec.options).starts_at or 0)
+            deadline = began + chain.spec.stale_after
+            # `stale_after` was chosen for the declared schedule, and for passes that recur.
+            if chains.override(chain) or grid.cadence(chain.spec.schedule).once is not None:
+                deadline = max(deadline, derived)
+        deadlines.append((deadline, step.actor))
     return min(deadlines, default=None)
+
+
+def silent(hold: Hold, now: int) -> bool:
+    """Whether a holder has stopped renewing its lease, but keeps it for now."""
+    return hold.silent_at > 0 and hold.silent_at + SILENT_AFTER < now < hold.expires
 
 
 def overdue(record: Record, chain: Chain, now: int) -> bool:
@@ -62,4 +75,6 @@ def problems(record: Record, chain: Chain, now: int, *, orphaned: bool, stale: b
         found.append(Problem.OVERDUE)
     if record.hold is not None and record.hold.warn_at < now < record.hold.expires:
         found.append(Problem.PAST_WARN_DEADLINE)
+    if record.hold is not None and silent(record.hold, now):
+        found.append(Problem.SILENT_HOLDER)
     return tuple(found)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from . import chains, grid
+from . import chains, grid, history
 from .frozen import Frozen
-from .records import Cause, Chain, Entry, Hold, Outcome, Record, Run, StepState
+from .records import Backfill, Cause, Chain, Entry, Hold, Outcome, Record, Run, StepState
 
 MAKE_UP_LIMIT = 3
-HISTORY_PER_STEP = 20
 RECENT = 10
 LETTERS = {Outcome.SUCCEEDED: "+", Outcome.FAILED: "x", Outcome.LOST: "?", Outcome.SKIPPED: "-"}
 
@@ -24,24 +23,41 @@ class Ending(Frozen, frozen=True):
     #: The backoff that the app's retry policy asks for. None if it asks for no retry.
     retry_in: int | None = None
     next_in: int | None = None
+    #: From `history.format_traceback`.
+    traceback: str = ""
 
 
 def history_slot(chain: Chain) -> int:
-    """Where the latest entry goes. History is a ring, so it never grows."""
-    return chain.passes % (HISTORY_PER_STEP * len(chain.spec.steps))
+    return history.slot(chain, chain.last) if chain.last else 0
 
 
 def held_run(chain: Chain, hold: Hold) -> Run | None:
     """The run that a pass belongs to. None for a message, or if the chain was made anew under the pass."""
-    run = chain.run if hold.cause is Cause.SCHEDULE else None
-    if hold.cause is Cause.TRIGGER and chain.triggers:
-        run = chain.triggers[0]
-    return run if run is not None and run.occurrence == hold.occurrence else None
+    if hold.cause is Cause.SCHEDULE:
+        return chain.run if chain.run is not None and chain.run.occurrence == hold.occurrence else None
+    if hold.cause is Cause.MESSAGE:
+        return None
+    order = chains.backfill(chain)
+    runs = [run for run in (*chain.triggers[:1], order and order.run) if run and run.occurrence == hold.occurrence]
+    # A trigger and a backfill may both ask for one occurrence. The pass belongs to one that was due when it began.
+    return min(runs, key=lambda run: (run.step != hold.step, run.due > hold.started), default=None)
+
+
+def backfilling(chain: Chain, run: Run | None) -> Backfill | None:
+    """The backfill that this run belongs to, if any."""
+    order = chains.backfill(chain)
+    return order if order is not None and run is not None and order.run is run else None
 
 
 def settle(chain: Chain, hold: Hold, ending: Ending) -> Chain:
     """Record a pass, and move the chain on."""
-    run, outcome = held_run(chain, hold), ending.outcome
+    held, outcome = held_run(chain, hold), ending.outcome
+    order = backfilling(chain, held) if chain.orders else None
+    run = held if held is None or ending.next_in is None or held.rerun else replace(held, next_in=ending.next_in)
+    again = run and _again(chain, run, hold, ending)
+    if again is not None and held is not None and run is not held:
+        # Only the last attempt's `next_in` counts.
+        again = replace(again, next_in=held.next_in)
     entry = Entry(
         hold.step,
         hold.occurrence,
@@ -55,35 +71,44 @@ def settle(chain: Chain, hold: Hold, ending: Ending) -> Chain:
         ending.error,
         hold.trace,
         chain.passes + 1,
+        max(ending.started - run.due, 0) if run else None,
+        again is not None,
+        order is not None,
+        ending.traceback,
     )
     recent = (chain.recent + LETTERS[outcome])[-RECENT:]
+    if hold.attempt > 1:
+        chain = replace(chain, retries=chain.retries + 1, retried=chain.retried + (again is None))
     if run is None:
         return replace(chain, last=entry, recent=recent, passes=chain.passes + 1)
 
-    if outcome is Outcome.SUCCEEDED or outcome is Outcome.SKIPPED:
-        step_state = chain.marks.get(hold.step, chains.NO_STATE)
+    well = outcome is Outcome.SUCCEEDED or outcome is Outcome.SKIPPED
+    marks = chain.marks
+    # Running some old occurrence again says nothing of how up to date the chain is.
+    if well and (not run.rerun or run.occurrence >= (chain.previous or chain.since)):
+        step_state = marks.get(hold.step, chains.NO_STATE)
         succeeded_at = ending.started if outcome is Outcome.SUCCEEDED else step_state.succeeded_at
-        marks = {**chain.marks, hold.step: StepState(step_state.state, succeeded_at, ending.ended)}
-    else:
-        marks = chains.owe(chain, hold.step, run.occurrence) if hold.cause is Cause.SCHEDULE else chain.marks
+        marks = {**marks, hold.step: StepState(step_state.state, succeeded_at, ending.ended)}
+    elif not well and hold.cause is Cause.SCHEDULE:
+        marks = chains.owe(chain, hold.step, run.occurrence)
 
-    if ending.next_in is not None:
-        run = replace(run, next_in=ending.next_in)
-    rest = _again(chain, run, hold, ending) or _onwards(chain, run, hold, ending)
-    scheduled, triggers, previous = chain.run, chain.triggers, chain.previous
+    rest = again or _onwards(chain, run, hold, ending)
+    scheduled, previous = chain.run, chain.previous
     if hold.cause is Cause.SCHEDULE:
         scheduled = rest or chains.new_run(chain.spec, grid.following(chain, run, ending.ended))
         previous = run.occurrence
-    elif rest is not None:
-        triggers = (rest, *triggers[1:])
     else:
-        triggers = triggers[1:]
-        if run.next_in is not None and not chains.part_way(chain, scheduled):
-            scheduled = chains.new_run(chain.spec, ending.ended + run.next_in)
+        chain = _move_request_on(chain, order, run, rest, well or again is not None, ending.ended)
+        if rest is None and not chains.part_way(chain, scheduled):
+            if run.next_in is not None:
+                scheduled = chains.new_run(chain.spec, grid.following(chain, run, ending.ended))
+            elif scheduled and run.rerun and well and not run.alone and scheduled.occurrence == run.occurrence:
+                # The schedule still owed this very occurrence, or a retry of it. That is now done.
+                scheduled = chains.new_run(chain.spec, grid.following(chain, scheduled, ending.ended))
+                previous = run.occurrence
     chain = replace(
         chain,
         run=scheduled,
-        triggers=triggers,
         marks=marks,
         last=entry,
         previous=previous,
@@ -91,9 +116,17 @@ def settle(chain: Chain, hold: Hold, ending: Ending) -> Chain:
         passes=chain.passes + 1,
         copies=0,
     )
-    return (
-        chains.realign(chain, ending.ended) if chain.spec.sequence or hold.step != chain.spec.steps[0].actor else chain
-    )
+    if chain.spec.sequence or hold.step != chain.spec.steps[0].actor:
+        chain = chains.realign(chain, ending.ended)
+    return chain if chain.run else chains.lapse(chain, ending.ended)
+
+
+def _move_request_on(chain: Chain, order: Backfill | None, run: Run, rest: Run | None, well: bool, now: int) -> Chain:
+    """Put `rest` in the place of an operator's run: the backfill's if there is an `order`, else the first trigger."""
+    if order is None:
+        return replace(chain, triggers=(rest, *chain.triggers[1:]) if rest else chain.triggers[1:])
+    order = replace(order, run=rest, failing=order.failing or not well)
+    return chains.with_backfill(chain, order if rest else chains.move_on(chain, order, run, now))
 
 
 def expire(record: Record, now: int) -> Record:
@@ -140,4 +173,5 @@ def _onwards(chain: Chain, run: Run, hold: Hold, ending: Ending) -> Run | None:
         next_in=run.next_in,
         resume_after=run.resume_after,
         trace=hold.run_trace,
+        rerun=run.rerun,
     )

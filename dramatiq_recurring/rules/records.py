@@ -39,6 +39,8 @@ class Cause(StrEnum):
     SCHEDULE = "schedule"
     TRIGGER = "trigger"
     MESSAGE = "message"
+    #: Only reported. It is stored as a trigger, since the first release can't read a record with any other cause.
+    BACKFILL = "backfill"
 
 
 class Step(Frozen, frozen=True):
@@ -47,6 +49,8 @@ class Step(Frozen, frozen=True):
     allowance: int
     #: Names of its shared leases, for `status`. A worker takes the ones that its own code names.
     leases: tuple[str, ...] = ()
+    #: For `status`. 0 when it is the allowance.
+    warn_after: int = 0
 
 
 class Spec(Frozen, frozen=True):
@@ -63,7 +67,7 @@ class Spec(Frozen, frozen=True):
     stop_on_failure: bool = False
     #: Made by `schedule()`, so the backend rather than the code owns it.
     run_time: bool = False
-    #: JSON of the options given to `schedule()` that shape a pass, or empty.
+    #: JSON of its other options, or empty. Rules read its `Terms`; a run-time chain's also shape its passes.
     options: str = ""
 
 
@@ -86,6 +90,8 @@ class Run(Frozen, frozen=True):
     #: Set when the schedule changes during the run: the next occurrence is the first after this, not after its own.
     resume_after: int | None = None
     trace: TraceContext = ""
+    #: An operator asked for this past occurrence.
+    rerun: bool = False
 
 
 class StepState(Frozen, frozen=True):
@@ -116,6 +122,65 @@ class Entry(Frozen, frozen=True):
     trace: TraceContext = ""
     #: Counts the chain's passes from 1.
     number: int = 0
+    lateness: int | None = None
+    #: Whether another attempt was to follow.
+    again: bool = False
+    backfill: bool = False
+    #: Kept in history alone, not in the chain's record.
+    traceback: str = ""
+
+
+class Action(Frozen, frozen=True):
+    """Something that an operator did, in a chain's history."""
+
+    action: str
+    at: int
+    by: str
+    detail: str = ""
+    #: Counts the chain's actions from 1, and the passes that had ended by then.
+    number: int = 0
+    after: int = 0
+
+
+class Override(Frozen, frozen=True):
+    """An operator's schedule, which stands in for the declared one."""
+
+    schedule: str
+    declared: str
+    by: str
+    at: int
+
+
+class Backfill(Frozen, frozen=True):
+    """Past occurrences to run in order. It keeps the grid that it began on, whatever happens to the schedule."""
+
+    schedule: str
+    phase: int
+    start: int
+    end: int
+    total: int
+    by: str
+    at: int
+    #: None once it has finished or been cancelled.
+    run: Run | None
+    done: int = 0
+    failed: int = 0
+    #: The first few that failed.
+    failures: tuple[int, ...] = ()
+    #: Whether a step of the run in progress has failed.
+    failing: bool = False
+    #: It was asked for during the present pause, which therefore doesn't hold it up.
+    while_paused: bool = False
+
+
+class Orders(Frozen, frozen=True):
+    """What operators have asked of a chain that lasts. rules/orders.py has where it is stored."""
+
+    override: Override | None = None
+    backfill: Backfill | None = None
+
+
+NO_ORDERS = Orders()
 
 
 class Chain(Frozen, frozen=True):
@@ -142,6 +207,14 @@ class Chain(Frozen, frozen=True):
     recent: str = ""
     passes: int = 0
     missed: int = 0
+    #: Passes that were not a first attempt, and how many of those were a last one.
+    retries: int = 0
+    retried: int = 0
+    #: The latest.
+    action: Action | None = None
+    orders: Orders | None = None
+    #: JSON of the history that it had under another name, on its way to the backend. Never in the stored record.
+    inherited: str = ""
 
 
 class Hold(Frozen, frozen=True):
@@ -190,6 +263,8 @@ class Record(Frozen, frozen=True):
     process: Process | None = None
     #: Every write raises it, so of two copies the later is known.
     revision: int = 0
+    #: When the chain was last paused or resumed, so that the later of two copies' pauses is known.
+    paused_at: int = 0
 
 
 #: Stands for a key with nothing under it.
@@ -197,7 +272,8 @@ BLANK = Record(FORMAT_VERSION)
 
 
 def digest(value: Frozen) -> str:
-    return blake2b(msgspec.json.encode(value, order="deterministic"), digest_size=8).hexdigest()
+    # Unlike the first release's for the same spec. Its workers then leave a spec to ours, and don't undo an override.
+    return blake2b(msgspec.json.encode(value, order="deterministic"), digest_size=8, person=b"2").hexdigest()
 
 
 def escape(name: str) -> str:

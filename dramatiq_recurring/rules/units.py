@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 MILLISECOND = 1_000
 SECOND = 1_000_000
 MINUTE = 60 * SECOND
+DAY = 24 * 60 * MINUTE
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)

@@ -1,0 +1,108 @@
+"""Finds the chains that a name or a pattern means."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from ..backends.store import Snapshot, Store
+from ..declaring.declarations import ActorLike, actor_name
+from ..declaring.options import suggest
+from ..errors import BackendError, ChainNotFound
+from ..rules.records import CHAIN_PREFIX, MANIFEST_PREFIX, Chain, Record, chain_key, escape
+
+#: A wrong name is compared with the declared chains and this many others. More would take longer than it is worth.
+_SAMPLE = 1000
+
+
+class Found(NamedTuple):
+    snapshot: Snapshot
+    chain: Chain
+    #: Set if the name was that of one step of a sequence.
+    step: str | None = None
+
+
+def find(store: Store, actor: ActorLike, *, exact: bool = False) -> Found:
+    """The chain that a name means. Unless `exact`, it may also name a step: by itself, or as `sequence/step`."""
+    name = actor_name(actor)
+    if (found := lookup(store, name)) is not None:
+        return found
+    if exact:
+        raise ChainNotFound(f"There is no chain named {name!r}.")
+    known = {each.chain.name: each for each in _candidates(store, name)}
+    steps = [
+        (each, step.actor) for each in known.values() if each.chain.spec.sequence for step in each.chain.spec.steps
+    ]
+    matches = [each._replace(step=step) for each, step in steps if name in (step, f"{each.chain.name}/{step}")]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        choices = " or ".join(sorted(repr(f"{each.chain.name}/{each.step}") for each in matches))
+        raise ChainNotFound(f"{name!r} is a step of several sequences. Write {choices}.")
+    if keyed := min((other for other in known if other.startswith(name + ":")), default=None):
+        raise ChainNotFound(f"The chains of {name!r} have keys. Name one, such as {keyed!r}.")
+    hint = suggest(name[:300], [*(step for _, step in steps), *known])
+    raise ChainNotFound(f"There is no chain named {name!r}.{hint if known else ' The backend has no chains.'}")
+
+
+def lookup(store: Store, name: str) -> Found | None:
+    """The chain with exactly this name, in one read."""
+    key = chain_key(name)
+    snapshot = store.read([key]).get(key)
+    chain = snapshot and readable(name, snapshot).chain
+    return Found(snapshot, chain) if snapshot and chain else None
+
+
+def whole(store: Store, name: ActorLike) -> Found:
+    found = find(store, name)
+    if found.step is not None:
+        raise ChainNotFound(f"{actor_name(name)!r} is a step. Name its sequence, {found.chain.name!r}.")
+    return found
+
+
+def select(store: Store, pattern: ActorLike, *, steps: bool = False) -> Iterator[Found]:
+    """The chain with this name or, failing that, all whose whole names match, where `*` is any text. In no order.
+
+    With `steps`, a step's name gives its sequence.
+    """
+    name = actor_name(pattern)
+    if "*" not in name:
+        return iter([find(store, name) if steps else whole(store, name)])
+    if (found := lookup(store, name)) is not None:
+        return iter([found])
+    return _matches(store, name)
+
+
+def _matches(store: Store, pattern: str) -> Iterator[Found]:
+    prefix, *middle, suffix = pattern.split("*")
+    # Atomic groups, so that no pattern takes long.
+    inner = "".join(f"(?>.*?{re.escape(part)})" for part in middle)
+    matches = re.compile(f"{re.escape(prefix)}{inner}.*{re.escape(suffix)}", re.DOTALL).fullmatch
+    seen = set()
+    for key, snapshot in store.scan(CHAIN_PREFIX + escape(prefix)):
+        if (chain := snapshot.record.chain) is not None and key not in seen and matches(chain.name):
+            seen.add(key)
+            yield Found(snapshot, chain)
+
+
+def _candidates(store: Store, name: str) -> Iterator[Found]:
+    """Sequences are always declared, so the manifests lead to them however many run-time chains there are."""
+    fleet = store.fleet.record.fleet
+    manifests = store.read([MANIFEST_PREFIX + digest for digest in (fleet.manifests if fleet else ())]).values()
+    names = {chain for snapshot in manifests if (manifest := snapshot.record.manifest) for chain in manifest.chains}
+    declared = store.read(map(chain_key, names | {name.partition("/")[0]})).values()
+    sample = (snapshot for _, snapshot in islice(store.scan(CHAIN_PREFIX), _SAMPLE))
+    return (Found(snapshot, snapshot.record.chain) for snapshot in (*declared, *sample) if snapshot.record.chain)
+
+
+def name_in(key: str) -> str:
+    return unquote(key.partition(":")[2])
+
+
+def readable(name: str, snapshot: Snapshot) -> Record:
+    if snapshot.unreadable:
+        raise BackendError(f"The record of {name!r} can't be read, because {snapshot.unreadable}.")
+    return snapshot.record

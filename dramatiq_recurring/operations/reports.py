@@ -1,0 +1,149 @@
+"""What operators read. It needs only a backend, so it works from any process and with every worker dead."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from datetime import datetime
+from itertools import islice
+
+from ..backends.store import NONSENSE, Snapshot, Store
+from ..declaring.declarations import ActorLike
+from ..declaring.options import Duration
+from ..rules import fleet, history, records
+from ..rules.records import CHAIN_PREFIX, LEASE_PREFIX, MANIFEST_PREFIX, Cause, Outcome, chain_key, escape, lease_key
+from ..rules.units import from_timedelta, to_datetime
+from ..schedules import parse_duration
+from ..status import Action, ChainDetail, ChainStatus, PastPass, Upcoming
+from . import describing, names, occurrences
+from .names import Found
+
+UPCOMING_LIMIT = 1_000_000
+
+
+class Reports:
+    """Each method raises `ChainNotFound` for a wrong name, and `BackendError` if the backend fails.
+
+    Wherever a name is expected, an actor works too.
+    """
+
+    def __init__(self, store: Store | None = None) -> None:
+        self._store = store
+
+    @property
+    def store(self) -> Store:
+        assert self._store is not None
+        return self._store
+
+    def now(self) -> datetime:
+        """The backend's time."""
+        self.store.read(())
+        return to_datetime(self.store.clock.now())
+
+    def status(self, prefix: ActorLike = "") -> list[ChainStatus]:
+        """Every chain whose name starts with `prefix`, by name. Given an actor, the chains that run it."""
+        if not isinstance(prefix, str):
+            actor = prefix.actor_name
+            own = [status for status in self.status(actor) if actor in status.steps]
+            return own or [status for status in self.status() if actor in status.steps]
+        store = self.store
+        declarations = self._declarations()
+        now = store.clock.now()
+        holders = _holders(store.scan(LEASE_PREFIX), now)
+        found = {}
+        for key, snapshot in store.scan(CHAIN_PREFIX + escape(prefix)):
+            if snapshot.unreadable:
+                name = names.name_in(key)
+                found[name] = describing.unreadable(name, snapshot.unreadable, now)
+            elif (chain := snapshot.record.chain) is not None:
+                orphaned = declarations.orphaned(chain)
+                try:
+                    status = describing.describe(snapshot.record, chain, now, orphaned=orphaned, holders=holders)
+                except NONSENSE as error:
+                    status = describing.unreadable(chain.name, f"it is corrupt ({error!r})", now)
+                found[chain.name] = status
+        return [found[name] for name in sorted(found)]
+
+    def detail(self, name: ActorLike, *, exact: bool = False) -> ChainDetail:
+        """Everything about one chain. Unless `exact`, a step's name gives its sequence."""
+        store = self.store
+        found = names.find(store, name, exact=exact)
+        record, chain = found.snapshot.record, found.chain
+        leases = sorted({lease for step in chain.spec.steps for lease in step.leases})
+        stored, orphaned = store.read(map(lease_key, leases)), self._declarations().orphaned(chain)
+        now = store.clock.now()
+        status = describing.describe(record, chain, now, orphaned=orphaned, holders=_holders(stored.items(), now))
+        return describing.detail(
+            record,
+            chain,
+            status,
+            {lease: stored[key].record if (key := lease_key(lease)) in stored else records.BLANK for lease in leases},
+            next(iter(_passes(self._history(found), failures=True)), None),
+            now,
+        )
+
+    def history(self, name: ActorLike, *, failures: bool = False) -> list[PastPass]:
+        """The passes of the last `history_limit` occurrences of a chain or a step, newest first."""
+        return _passes(self._history(names.find(self.store, name)), failures=failures)
+
+    def activity(self, name: ActorLike) -> list[PastPass | Action]:
+        """`history`, with what operators did beside the passes."""
+        return [
+            describing.action(item) if isinstance(item, records.Action) else describing.past_pass(item)
+            for item in self._history(names.find(self.store, name))
+        ]
+
+    def matching(self, pattern: ActorLike) -> list[str]:
+        """The chain with this name or, failing that, those whose whole names match, where `*` is any text."""
+        return sorted(found.chain.name for found in names.select(self.store, pattern))
+
+    def upcoming(
+        self, within: Duration, pattern: ActorLike = "*", *, start: datetime | None = None, limit: int | None = None
+    ) -> list[Upcoming]:
+        """The first `limit` passes due in a stretch of time, in order. It starts now, unless `start` is given."""
+        store, length = self.store, from_timedelta(parse_duration(within))
+        begin = None if start is None else occurrences.instant("start", start)
+        if limit is not None and not 0 <= limit <= UPCOMING_LIMIT:
+            raise ValueError(f"limit={limit!r} is out of range. Write a number from 0 to {UPCOMING_LIMIT:,}.")
+        selected = names.select(store, pattern, steps=True)
+        declarations = self._declarations()
+        now = store.clock.now()
+        end = (now if begin is None else begin) + length
+
+        def passes(found: Found) -> Iterator[tuple[int, str, Cause]]:
+            with suppress(*NONSENSE):
+                yield from occurrences.to_come(found.snapshot.record, found.chain, begin, end, now)
+
+        # With no worker alive, every chain looks orphaned, but is only waiting for them.
+        alive = bool(declarations.actors)
+        streams = [passes(found) for found in selected if not (alive and declarations.orphaned(found.chain))]
+        listed = list(islice(heapq.merge(*streams), UPCOMING_LIMIT + 1 if limit is None else limit))
+        if len(listed) > UPCOMING_LIMIT:
+            raise ValueError(
+                f"That is over {UPCOMING_LIMIT:,} passes. Ask for less time or fewer chains, or give a limit."
+            )
+        return [Upcoming(name, to_datetime(at), cause) for at, name, cause in listed]
+
+    def _history(self, found: Found) -> list[records.Entry | records.Action]:
+        items = history.read(found.chain, self.store.backend.history(chain_key(found.chain.name)))
+        return [item for item in items if isinstance(item, records.Action) or found.step in (None, item.step)]
+
+    def _declarations(self) -> fleet.Declarations:
+        store = self.store
+        store.read(())
+        current, now = store.fleet.record.fleet, store.clock.now()
+        found = store.read([MANIFEST_PREFIX + digest for digest in fleet.live(current, now)])
+        manifests = {
+            key.removeprefix(MANIFEST_PREFIX): s.record.manifest for key, s in found.items() if s.record.manifest
+        }
+        return fleet.Declarations(current, manifests, now)
+
+
+def _passes(items: Iterable[records.Entry | records.Action], *, failures: bool) -> list[PastPass]:
+    wanted = (Outcome.FAILED, Outcome.LOST) if failures else tuple(Outcome)
+    return [describing.past_pass(item) for item in items if isinstance(item, records.Entry) and item.outcome in wanted]
+
+
+def _holders(leases: Iterable[tuple[str, Snapshot]], now: int) -> dict[str, str]:
+    return {names.name_in(key): held for key, snapshot in leases if (held := describing.holder(snapshot.record, now))}

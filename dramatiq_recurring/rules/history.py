@@ -1,0 +1,105 @@
+"""Where a chain's history is kept, and how it is read back.
+
+A write can put one entry in one numbered slot beside the record, and slots are reused in rings, so history never
+grows. First attempts, last attempts and the retries between them each have their own ring: one night's retries can't
+push out the nights before.
+"""
+
+from __future__ import annotations
+
+import traceback
+from collections import defaultdict
+from collections.abc import Iterable
+
+import msgspec
+from msgspec.structs import replace
+
+from .records import Action, Cause, Chain, Entry, Record
+from .terms import terms
+
+#: Bytes of UTF-8.
+TRACEBACK_LIMIT = 4000
+RETRIES_KEPT = ACTIONS_KEPT = 20
+
+_LAST_ATTEMPTS, _RETRIES, _ACTIONS, _INHERITED = range(10_000_000, 50_000_000, 10_000_000)
+_CUT = "\n[...]\n"
+#: Characters of one exception's message, so that a huge one leaves room for the frames.
+_MESSAGE_LIMIT = 1000
+
+
+def format_traceback(error: BaseException | None) -> str:
+    """With its causes, and without local variables. A long one loses its middle."""
+    if error is None:
+        return ""
+    parts = traceback.TracebackException.from_exception(error, compact=True).format()
+    return _both_ends("".join([_both_ends(part, _MESSAGE_LIMIT) for part in parts]), TRACEBACK_LIMIT).rstrip()
+
+
+def _both_ends(text: str, limit: int) -> str:
+    data = text.encode(errors="replace")
+    if len(data) <= limit:
+        return data.decode()
+    half = (limit - len(_CUT)) // 2
+    return data[:half].decode(errors="ignore") + _CUT + data[-half:].decode(errors="ignore")
+
+
+def slot(chain: Chain, entry: Entry) -> int:
+    """Where the chain's latest entry goes."""
+    size = terms(chain.spec.options).history_limit * len(chain.spec.steps)
+    if entry.attempt == 1:
+        return (chain.passes - chain.retries) % size
+    return _RETRIES + chain.retries % RETRIES_KEPT if entry.again else _LAST_ATTEMPTS + chain.retried % size
+
+
+def split(record: Record, chain: Chain, before: Chain | None) -> tuple[Record, int, str]:
+    """The record to store, without what only history needs; then the slot and text of any new entry."""
+    last, action = chain.last, chain.action
+    if chain.inherited:
+        return replace(record, chain=replace(chain, inherited="")), _INHERITED, chain.inherited
+    if last is not None and (before is None or before.last is not last):
+        if last.traceback:
+            record = replace(record, chain=replace(chain, last=replace(last, traceback="")))
+        return record, slot(chain, last), _encode(last)
+    if action is not None and (before is None or before.action is not action):
+        return record, _ACTIONS + action.number % ACTIONS_KEPT, _encode(action)
+    return record, 0, ""
+
+
+def _encode(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def read(chain: Chain, slots: Iterable[bytes]) -> list[Entry | Action]:
+    """What is within the chain's limits, newest first. Anything unreadable is left out."""
+    found = sorted(set(_decode(slots)), key=_order, reverse=True)
+    limit = terms(chain.spec.options).history_limit
+    kept: list[Entry | Action] = []
+    occurrences: defaultdict[str, set[tuple[int, Cause]]] = defaultdict(set)
+    actions = 0
+    for item in found:
+        if isinstance(item, Action):
+            actions += 1
+            if actions <= ACTIONS_KEPT:
+                kept.append(item)
+            continue
+        seen, occurrence = occurrences[item.step], (item.occurrence, item.cause)
+        if occurrence in seen or len(seen) < limit:
+            seen.add(occurrence)
+            kept.append(item)
+    return kept
+
+
+def _decode(slots: Iterable[bytes]) -> Iterable[Entry | Action]:
+    for data in slots:
+        try:
+            value = msgspec.json.decode(data)
+            for item in value if isinstance(value, list) else [value]:
+                yield msgspec.convert(item, Action) if "action" in item else msgspec.convert(item, Entry)
+        except (msgspec.MsgspecError, TypeError, UnicodeError):
+            continue
+
+
+def _order(item: Entry | Action) -> tuple[int, int, int]:
+    if isinstance(item, Action):
+        return item.at, item.after, item.number
+    return item.started, item.number, 0
