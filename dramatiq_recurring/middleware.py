@@ -98,7 +98,7 @@ class Recurring(Control, Middleware):
             raise DeclarationError(
                 f"A {kind} is not a backend. Pass a URL, RedisBackend(client) or PostgresBackend(pool)."
             )
-        elif backend is not None and self._namespace:
+        elif backend is not None and self._namespace and (namespace or not backend.names_namespace):
             backend.namespace = self._namespace
         self._store = Store(backend, Clock()) if backend else None
 
