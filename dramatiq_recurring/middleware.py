@@ -179,10 +179,15 @@ class Recurring(Control, Middleware):
         """Create or update a chain in the backend, from any process. Only a new schedule moves its due time."""
         self._tenants(actor).put({key: {"schedule": schedule, "args": args, "kwargs": kwargs, **options}})
 
-    def schedule_many(self, actor: ActorLike, chains: Mapping[Any, Mapping[str, Any] | ScheduleLike]) -> None:
-        """Make these the actor's only run-time chains. Each key has a schedule, or a dict of `schedule`'s arguments."""
+    def schedule_many(
+        self, actor: ActorLike, chains: Mapping[Any, Mapping[str, Any] | ScheduleLike], *, keep_others: bool = False
+    ) -> None:
+        """Create or update many chains. Each key has a schedule, or a dict of `schedule`'s arguments.
+
+        The actor's other run-time chains are removed, unless `keep_others`.
+        """
         entries = {key: entry if isinstance(entry, Mapping) else {"schedule": entry} for key, entry in chains.items()}
-        self._tenants(actor).put(entries, only=True)
+        self._tenants(actor).put(entries, only=not keep_others)
 
     def unschedule(self, actor: ActorLike, *, key: str | int | None = None) -> bool:
         """Delete a run-time chain, and give whether there was one. A running pass finishes."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from opentelemetry import metrics, trace
@@ -12,8 +13,11 @@ from opentelemetry.context import Context
 from opentelemetry.metrics import CallbackOptions, Observation
 from opentelemetry.trace import Link, NonRecordingSpan, Span, SpanContext, SpanKind, StatusCode, TraceFlags
 
-from .rules import chains, health
-from .rules.records import Chain, Entry, Hold, Outcome
+from .backends.census import run_time_tallies
+from .backends.store import Store
+from .errors import BackendError
+from .rules import census
+from .rules.records import Chain, Entry, Hold, Outcome, Tally
 from .rules.units import SECOND, to_datetime
 
 PREFIX = "dramatiq_recurring."
@@ -46,40 +50,43 @@ _incidents = _meter.create_counter(PREFIX + "incidents", "{incident}", "Rare eve
 
 #: Each gives the time and the declared chains, as one worker in this process last saw them.
 watchers: list[Callable[[], tuple[int, Iterable[Chain]]]] = []
+#: The stores of those workers, through which the gauges learn of run-time chains.
+stores: list[Store] = []
 
 
 def _labels(label: str, actor: str) -> dict[str, str]:
     return {_CHAIN: label, _ACTOR: actor}
 
 
-def _label(chain: Chain) -> str:
-    """The chain's name without its key: a series for each tenant would swamp a metrics backend."""
-    return chain.name if chain.spec.sequence else chain.spec.steps[0].actor
-
-
-def _observe(measure: Callable[[Chain, str, int], float]) -> Callable[[CallbackOptions], Iterator[Observation]]:
-    """A gauge of the worst of each actor's chains."""
+def _observe(measure: Callable[[Tally, int], float | None]) -> Callable[[CallbackOptions], Iterator[Observation]]:
+    """A gauge over each actor's chains: the declared ones as this process has seen them, and the run-time ones."""
 
     def callback(_: CallbackOptions) -> Iterator[Observation]:
-        worst: dict[tuple[str, str], float] = {}
+        tallies: dict[census.Series, Tally] = {}
+        declared: dict[str, Chain] = {}
+        now = 0
         for watcher in tuple(watchers):
             now, watched = watcher()
-            for chain in watched:
-                for step in chain.spec.steps:
-                    series = _label(chain), step.actor
-                    worst[series] = max(worst.get(series, 0), measure(chain, step.actor, now))
-        return (Observation(value, _labels(*series)) for series, value in worst.items())
+            declared.update({chain.name: chain for chain in watched})
+        for chain in declared.values():
+            census.add(tallies, census.count(chain, now))
+        # Several workers in one process may share a backend.
+        for store in {id(store.backend): store for store in tuple(stores)}.values():
+            with suppress(BackendError):
+                census.add(tallies, (((actor, actor), tally) for actor, tally in run_time_tallies(store).items()))
+                now = store.clock.now()
+        values = ((series, measure(tally, now)) for series, tally in tallies.items())
+        return (Observation(value, _labels(*series)) for series, value in values if value is not None)
 
     return callback
 
 
-def _age(chain: Chain, step: str, now: int) -> float:
-    return (now - (chain.marks.get(step, chains.NO_STATE).succeeded_at or chain.since)) / SECOND
+def _age(tally: Tally, now: int) -> float | None:
+    return None if tally.oldest_success is None else (now - tally.oldest_success) / SECOND
 
 
-def _stale(chain: Chain, step: str, now: int) -> float:
-    stale = health.stale_at(chain)
-    return int(stale is not None and stale[0] < now and stale[1] == step)
+def _stale(tally: Tally, now: int) -> float:
+    return tally.stale
 
 
 def _workers(_: CallbackOptions) -> list[Observation]:
@@ -89,7 +96,7 @@ def _workers(_: CallbackOptions) -> list[Observation]:
 
 _meter.create_observable_up_down_counter(PREFIX + "worker.count", [_workers], "{worker}", "Workers that are running.")
 _meter.create_observable_gauge(PREFIX + "last_success.age", [_observe(_age)], "s", "Time since the last success began.")
-_meter.create_observable_gauge(PREFIX + "stale", [_observe(_stale)], "{chain}", "1 while a chain is stale.")
+_meter.create_observable_gauge(PREFIX + "stale", [_observe(_stale)], "{chain}", "Chains that are stale.")
 
 
 def dump_context(span: Span) -> str:
@@ -153,7 +160,7 @@ def end_pass(span: Span, outcome: Outcome, error: BaseException | None) -> None:
 
 def recorded(chain: Chain, entry: Entry) -> None:
     """Counted by whoever writes the outcome, so that a pass which two workers report counts once."""
-    labels = _labels(_label(chain), entry.step)
+    labels = _labels(census.label(chain), entry.step)
     labels[_OUTCOME] = entry.outcome.value
     _passes.add(1, labels)
     _duration.record((entry.ended - entry.started) / SECOND, labels)
@@ -178,11 +185,11 @@ def warn_deadline(parent: Span, chain: str, label: str, hold: Hold, token: int) 
 
 
 def missed(chain: Chain, count: int) -> None:
-    _missed.add(count, _labels(_label(chain), chain.spec.steps[0].actor))
+    _missed.add(count, _labels(census.label(chain), chain.spec.steps[0].actor))
 
 
 def revived(chain: Chain, actor: str) -> None:
-    _revivals.add(1, _labels(_label(chain), actor))
+    _revivals.add(1, _labels(census.label(chain), actor))
 
 
 def lease_lost(label: str, actor: str) -> None:
@@ -196,7 +203,7 @@ def incident(kind: str) -> None:
 def announced(chain: Chain) -> None:
     """Start a declared chain's counters at zero. Prometheus sees no increase in a series that first appears at 1."""
     for step in chain.spec.steps:
-        labels = _labels(_label(chain), step.actor)
+        labels = _labels(census.label(chain), step.actor)
         for counter in (_warn_deadlines, _revivals, _lost_leases, _missed):
             counter.add(0, labels)
         for outcome in Outcome:

@@ -25,6 +25,8 @@ class Catalog:
     def __init__(
         self, timezone: str, defaults: opts.Parsed, singleton_queues: frozenset[str], from_file: list[Declaration]
     ) -> None:
+        if "renamed_from" in defaults:
+            raise DeclarationError("Recurring: renamed_from can't be a default. Set it on the actor or the sequence.")
         self.timezone = timezone
         self.singleton_queues = singleton_queues
         self._defaults = defaults
@@ -88,6 +90,13 @@ class Catalog:
                 raise DeclarationError(
                     f"{entry.owner} needs {needs}: the code declares no {name!r}.{opts.suggest(name, chains)}"
                 )
+        for name, entry in self._from_file.items():
+            keyed = (chain.steps[0] for chain in chains.values() if chain.keyed)
+            if entry.options.get("enabled") is False and name not in chains and name not in keyed:
+                raise DeclarationError(
+                    f"{entry.owner}: enabled = false switches off a declared chain, and {name!r} has none. "
+                    "Take a step out of its sequence's steps, and pause run-time chains."
+                )
         scheduled = {chain.steps[0] for chain in chains.values() if not chain.sequence}
         for chain in chains.values():
             _check_actors(broker, chain)
@@ -112,21 +121,34 @@ class Plan:
         self._steps: dict[tuple[str, str], Policy] = {}
         #: For each actor whose ordinary messages need leases: how they run, and the chains whose leases they take.
         self.gated: dict[str, tuple[Policy, tuple[str, ...]]] = {}
+        #: The names that a declared chain may have had, the likeliest first; and the name that an actor had.
+        self.renames: dict[str, tuple[str, ...]] = {}
+        self.renamed_actors: dict[str, str] = {}
+        chains = list(chains)
         for chain in chains:
             steps = [
                 policies.of_step(step, chain) if chain.sequence else policies.of_chain(step, chain.options)
                 for step in chain.steps
             ]
             self.specs[chain.name] = policies.spec(chain, steps)
+            if former := chain.options.get("renamed_from") if chain.sequence else steps[0].renamed_from:
+                self.renames[chain.name] = _former_names(chain, former)
             for step, policy in zip(chain.steps, steps, strict=True):
                 self._steps[chain.name, step] = policy
                 if not chain.keyed:
                     first, keys = self.gated.get(step, (policy, ()))
                     self.gated[step] = first, (*keys, chain_key(chain.name))
+        for chain in chains:
+            for former in self.specs.keys() & self.renames.get(chain.name, ())[:1]:
+                raise DeclarationError(
+                    f"{chain.owner} is renamed from {former!r}, which is still declared. Remove that."
+                )
         self.fan_out_limits = {}
         for name in self.actors:
             policy = policies.of_ordinary(name)
             self.fan_out_limits[name] = policy.fan_out_limit
+            if policy.renamed_from:
+                self.renamed_actors[name] = policy.renamed_from
             if policy.leases:
                 self.gated.setdefault(name, (policy, ()))
 
@@ -153,6 +175,14 @@ class Plan:
 
     def declared_steps(self) -> set[str]:
         return {actor for _, actor in self._steps}
+
+
+def _former_names(chain: Declaration, former: str) -> tuple[str, ...]:
+    """A keyed chain's `renamed_from` is its actor's old name or, if given to that chain alone, maybe its own."""
+    if not chain.keyed:
+        return (former,)
+    same_key = former + chain.name.removeprefix(chain.steps[0])
+    return (same_key, former) if "renamed_from" in chain.options else (same_key,)
 
 
 def _add(chains: dict[str, Declaration], declaration: Declaration) -> None:

@@ -67,21 +67,29 @@ def of_actor(
     kwargs: Mapping[str, Any] | None = None,
     options: Mapping[str, object],
     owner: str,
+    allowed: frozenset[str] = opts.CHAIN_OPTIONS,
 ) -> Declaration:
     if not isinstance(args, list | tuple | None):
         raise DeclarationError(f"{owner}: args={args!r} is not a list. Write args=[{args!r}].")
     if not isinstance(kwargs, Mapping | None):
         raise DeclarationError(f"{owner}: kwargs={kwargs!r} is not a mapping of names to values.")
     try:
-        arguments = None if args is None and kwargs is None else payloads.dump_arguments(args or (), kwargs or {})
+        arguments = (
+            None if args is None and kwargs is None else payloads.dump_arguments(args or (), kwargs or {}, actor)
+        )
     except (ValueError, TypeError) as error:
         raise DeclarationError(f"{owner}: the list of arguments {error}.") from None
     name = chain_name(actor, key, owner)
-    return Declaration(owner, name, (actor,), schedule, arguments, opts.parse_options(owner, options))
+    return Declaration(owner, name, (actor,), schedule, arguments, opts.parse_options(owner, options, allowed))
 
 
 def of_sequence(
-    name: str, schedule: str | None, steps: Sequence[ActorLike] | None, options: Mapping[str, object], owner: str
+    name: str,
+    schedule: str | None,
+    steps: Sequence[ActorLike] | None,
+    options: Mapping[str, object],
+    owner: str,
+    allowed: frozenset[str] = opts.SEQUENCE_OPTIONS,
 ) -> Declaration:
     try:
         opts.check_name(name)
@@ -95,9 +103,7 @@ def of_sequence(
     for step, count in Counter(names).items():
         if count > 1:
             raise DeclarationError(f"{owner} lists the step {step!r} more than once. List each step once.")
-    return Declaration(
-        owner, name, names, schedule, "", opts.parse_options(owner, options, opts.SEQUENCE_OPTIONS), True
-    )
+    return Declaration(owner, name, names, schedule, "", opts.parse_options(owner, options, allowed), True)
 
 
 @lru_cache(maxsize=1024)
@@ -107,7 +113,7 @@ def _signature(fn: Callable[..., Any]) -> inspect.Signature:
 
 def check_call(actor: Actor[Any, Any], declaration: Declaration) -> None:
     """Refuse a chain whose every pass would fail for want of the right arguments."""
-    args, kwargs = payloads.load_arguments(declaration.arguments or "")
+    args, kwargs = payloads.load_arguments(declaration.arguments or "", actor)
     try:
         _signature(actor.fn).bind(*args, **kwargs)
     except TypeError as error:

@@ -17,8 +17,8 @@ from .declarations import Declaration
 SIZE_LIMIT = 5_000_000
 
 _KEYS = {
-    "actors": opts.CHAIN_OPTIONS | {"schedule", "key", "args", "kwargs"},
-    "sequences": opts.SEQUENCE_OPTIONS | {"schedule", "steps"},
+    "actors": opts.CHAIN_OPTIONS | {"enabled", "schedule", "key", "args", "kwargs"},
+    "sequences": opts.SEQUENCE_OPTIONS | {"enabled", "schedule", "steps"},
 }
 
 
@@ -51,7 +51,11 @@ def _tables(where: str, name: str, value: object) -> Iterator[tuple[str, dict[st
     for table in value if isinstance(value, list) else [value]:
         if not isinstance(table, dict):
             raise DeclarationError(f"{where}] has {name} = {value!r}. Put settings under a heading with a name.")
-        nested = {key: inner for key, inner in table.items() if key not in ("args", "kwargs") and _is_table(inner)}
+        nested = {
+            key: inner
+            for key, inner in table.items()
+            if key not in ("args", "kwargs", "message_options") and _is_table(inner)
+        }
         if own := {key: inner for key, inner in table.items() if key not in nested}:
             yield name, own
         elif not nested:
@@ -77,9 +81,11 @@ def _entry(owner: str, section: str, name: str, table: dict[str, Any], timezone:
     if schedule is not None:
         schedule = opts.parse_schedule_option(owner, "schedule", schedule, timezone)
     if section == "sequences":
-        return declarations.of_sequence(name, schedule, table.pop("steps", None), table, owner)
+        return declarations.of_sequence(name, schedule, table.pop("steps", None), table, owner, _KEYS[section])
     key, args, kwargs = (table.pop(field, None) for field in ("key", "args", "kwargs"))
-    return declarations.of_actor(name, schedule, key=key, args=args, kwargs=kwargs, options=table, owner=owner)
+    return declarations.of_actor(
+        name, schedule, key=key, args=args, kwargs=kwargs, options=table, owner=owner, allowed=_KEYS[section]
+    )
 
 
 class _Imported:

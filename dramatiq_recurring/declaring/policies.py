@@ -47,6 +47,7 @@ class Policy:
     allowance: int
     #: The `message_options` option as JSON, or empty: what each of the chain's own messages is sent with.
     send_options: str = ""
+    renamed_from: str = ""
 
 
 class Policies:
@@ -84,7 +85,8 @@ class Policies:
     def of_step(self, actor: str, sequence: Declaration) -> Policy:
         """A sequence's options are defaults for its steps, but its `singleton` and `only_if` add to theirs."""
         fleet = {name: value for name, value in self._defaults.items() if name != "max_retries" or value == 0}
-        options = fleet | sequence.options | self._own(actor) | self._overrides.get(actor, {})
+        shared = {name: value for name, value in sequence.options.items() if name != "renamed_from"}
+        options = fleet | shared | self._own(actor) | self._overrides.get(actor, {})
         return self._build(actor, sequence.name, options, sequence.options)
 
     def of_ordinary(self, actor: str) -> Policy:
@@ -105,7 +107,7 @@ class Policies:
             raise DeclarationError(f"{declaration.owner}: ends_at is not later than starts_at, so it would never run.")
         return Spec(
             declaration.schedule,
-            tuple(map(_step, steps)),
+            tuple(_step(policy, declaration.sequence) for policy in steps),
             declaration.arguments or "",
             options.get("catch_up", "once"),
             options.get("jitter", 0),
@@ -165,13 +167,16 @@ class Policies:
             retried=sequence is None or "max_retries" in options or "retry_when" in actor.options,
             make_up=options.get("max_retries", self._retries.max_retries if self._retries else None) != 0,
             allowance=warn_after if time_limit == opts.NO_TIME_LIMIT else max(time_limit, warn_after),
+            renamed_from=options.get("renamed_from", ""),
             send_options=_merge(layer["message_options"] for layer in layers if "message_options" in layer),
         )
 
 
-def _step(policy: Policy) -> Step:
+def _step(policy: Policy, in_sequence: bool) -> Step:
     warn_after = 0 if policy.warn_after == policy.allowance else policy.warn_after
-    return Step(policy.actor.actor_name, policy.allowance, policy.leases, warn_after)
+    return Step(
+        policy.actor.actor_name, policy.allowance, policy.leases, warn_after, policy.renamed_from if in_sequence else ""
+    )
 
 
 def _merge(texts: Iterable[str]) -> str:

@@ -12,12 +12,12 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ..backends.store import Apply
+from ..backends.store import Apply, Edit
 from ..declaring.declarations import ActorLike, actor_name
 from ..declaring.options import Duration, ScheduleLike
 from ..errors import BackendError, ChainNotFound
 from ..rules import actions, chains, grid
-from ..rules.records import Cause, Chain, Entry, Outcome, Record, chain_key
+from ..rules.records import BACKFILLS_KEY, Cause, Chain, Entry, Outcome, Record, chain_key
 from ..rules.terms import terms
 from ..rules.units import from_datetime, to_datetime
 from ..schedules import as_schedule, parse_duration
@@ -118,13 +118,16 @@ class Control(Reports):
         planned, step = found.chain, found.step
         each = 1 if step else len(planned.spec.steps)
         due = occurrences.to_backfill(planned, each, first, last, self.store.clock.now())
-        who = _who(by)
+        who, detail = _who(by), f"{occurrences.written(planned, first)} up to {occurrences.written(planned, last)}"
 
-        def rule(_: Record, chain: Chain, now: int) -> Chain:
-            return chain if _busy(chain) else actions.backfill(chain, planned, step, due, last, who, now)
+        def begin(chain: Chain, now: int) -> Chain:
+            chain = actions.backfill(chain, planned, step, due, last, who, now)
+            return actions.noted(chain, "backfill", who, now, detail)
 
-        detail = f"{occurrences.written(planned, first)} up to {occurrences.written(planned, last)}"
-        if _busy(planned) or not (dry_run or self._act_on(found, rule, "backfill", who, detail)):
+        edit = _Backfill(planned.name, begin)
+        if not dry_run:
+            self.store.update([edit])
+        if chains.backfilling(planned) if dry_run else not edit.started:
             raise ValueError(f"{planned.name!r} has a backfill in progress. Wait for it, or cancel it.")
         return BackfillPlan(planned.name, tuple(map(to_datetime, due)), len(due) * each)
 
@@ -143,9 +146,7 @@ class Control(Reports):
         found, text, who = names.whole(self.store, name), None, _who(by)
         chain = found.chain
         if schedule is not None:
-            order = chains.override(chain)
-            declared = order.declared if order else chain.spec.schedule
-            text = str(as_schedule(schedule, timezone or grid.zone(declared) or self._timezone))
+            text = str(as_schedule(schedule, timezone or grid.zone(chains.declared_schedule(chain)) or self._timezone))
             now = self.store.clock.now()
             first = grid.begin(chain.name, replace(chain.spec, schedule=text), now)[1]
             if first is None or first < now:
@@ -224,9 +225,24 @@ class Control(Reports):
         return [edit.seen[0].record for edit in edits if edit.seen]
 
 
-def _busy(chain: Chain) -> bool:
-    order = chains.backfill(chain)
-    return order is not None and order.run is not None
+class _Backfill(Edit):
+    """Starts a backfill, and lists it for workers to look after. They look after declared chains anyway."""
+
+    started = False
+
+    def __init__(self, name: str, start: Callable[[Chain, int], Chain]) -> None:
+        super().__init__((chain_key(name), BACKFILLS_KEY))
+        self._start = start
+
+    def decide(self, records: list[Record], now: int) -> Sequence[Record]:
+        own, listing = records
+        chain = own.chain
+        self.started = chain is not None and not chains.backfilling(chain)
+        if chain is None or not self.started:
+            return records
+        if chain.spec.run_time and chain.name not in listing.backfills:
+            listing = replace(listing, backfills=(*listing.backfills, chain.name))
+        return replace(own, chain=self._start(chain, now)), listing
 
 
 def _who(by: str | None) -> str:

@@ -186,7 +186,7 @@ def _running(record: Record, now: int) -> RunningPass | None:
         hold.worker,
         record.token,
         hold.attempt,
-        Cause.BACKFILL if outcomes.backfilling(chain, outcomes.held_run(chain, hold)) else hold.cause,
+        Cause.BACKFILL if outcomes.backfill_of(chain, outcomes.held_run(chain, hold)) else hold.cause,
         hold.cancelled,
         done,
         total,

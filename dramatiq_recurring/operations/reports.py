@@ -99,13 +99,23 @@ class Reports:
         return sorted(found.chain.name for found in names.select(self.store, pattern))
 
     def upcoming(
-        self, within: Duration, pattern: ActorLike = "*", *, start: datetime | None = None, limit: int | None = None
+        self,
+        within: Duration,
+        pattern: ActorLike = "*",
+        *,
+        start: datetime | None = None,
+        limit: int | None = None,
+        per_chain: int | None = None,
     ) -> list[Upcoming]:
-        """The first `limit` passes due in a stretch of time, in order. It starts now, unless `start` is given."""
+        """The first `limit` passes due in a stretch of time, in order. It starts now, unless `start` is given.
+
+        With `per_chain`, only that many of each chain's, so that a fast chain doesn't hide the others.
+        """
         store, length = self.store, from_timedelta(parse_duration(within))
         begin = None if start is None else occurrences.instant("start", start)
-        if limit is not None and not 0 <= limit <= UPCOMING_LIMIT:
-            raise ValueError(f"limit={limit!r} is out of range. Write a number from 0 to {UPCOMING_LIMIT:,}.")
+        for most in (limit, per_chain):
+            if most is not None and not 0 <= most <= UPCOMING_LIMIT:
+                raise ValueError(f"A limit of {most!r} is out of range. Write a number from 0 to {UPCOMING_LIMIT:,}.")
         selected = names.select(store, pattern, steps=True)
         declarations = self._declarations()
         now = store.clock.now()
@@ -113,7 +123,7 @@ class Reports:
 
         def passes(found: Found) -> Iterator[tuple[int, str, Cause]]:
             with suppress(*NONSENSE):
-                yield from occurrences.to_come(found.snapshot.record, found.chain, begin, end, now)
+                yield from islice(occurrences.to_come(found.snapshot.record, found.chain, begin, end, now), per_chain)
 
         # With no worker alive, every chain looks orphaned, but is only waiting for them.
         alive = bool(declarations.actors)

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dramatiq import Broker
 from msgspec.structs import replace
 
-from ..backends.store import Apply, Store
+from ..backends.store import Edit, Store
 from ..declaring import declarations
 from ..declaring import options as opts
 from ..declaring.catalog import Catalog
 from ..errors import BackendError, DeclarationError
-from ..rules import chains
-from ..rules.records import CHAIN_PREFIX, Record, Spec, chain_key, escape
+from ..rules import chains, grid
+from ..rules.records import CHAIN_PREFIX, Chain, Record, Spec, chain_key, escape
 
 
 class Tenants:
@@ -26,6 +25,7 @@ class Tenants:
         self._actor = declarations.actor_name(actor)
         self._policies = catalog.policies(broker)
         self._schedules: dict[object, str] = {}
+        self._former = self._policies.of_ordinary(self._actor).renamed_from if self._actor in broker.actors else ""
 
     def put(self, entries: Mapping[Any, Mapping[str, Any]], *, only: bool = False) -> None:
         """Create or update a chain for each key, once all are known to be valid. With `only`, remove the others."""
@@ -34,18 +34,19 @@ class Tenants:
             hint = opts.suggest(actor, self._broker.actors) or " Import the module that declares it."
             raise DeclarationError(f"The broker has no actor named {actor!r}.{hint}")
         specs = dict(self._spec(key, **entry) for key, entry in entries.items())
-        edits = [Apply(chain_key(name), partial(_adopt, name, spec)) for name, spec in specs.items()]
-        if only:
-            for key, snapshot in self._store.scan(CHAIN_PREFIX + escape(actor)):
+        self._refuse_past(specs)
+        edits = [_Put(self._keys(name), name, spec, self._former) for name, spec in specs.items()]
+        drops = []
+        for owner in filter(None, (actor, self._former) if only else ()):
+            for key, snapshot in self._store.scan(CHAIN_PREFIX + escape(owner)):
                 chain = snapshot.record.chain
-                if chain is not None and chain.name not in specs and self._owns(snapshot.record):
-                    edits.append(Apply(key, self._drop))
-        self._store.update(edits)
-        for edit, name in zip(edits, specs, strict=False):
+                if chain and _owner(chain) == owner and actor + chain.name.removeprefix(owner) not in specs:
+                    drops.append(_Drop([key], [owner]))
+        self._store.update([*edits, *drops])
+        for edit, name in zip(edits, specs, strict=True):
             if edit.unreadable is not None:
                 raise BackendError(f"The record of {name!r} can't be read, because {edit.unreadable[1]}.")
-            chain = edit.seen[0].record.chain if edit.seen else None
-            if edit.seen and chain is not None and not self._owns(edit.seen[0].record):
+            if edit.taken:
                 raise DeclarationError(
                     f"Another chain is already named {name!r}. Choose another key, or remove that one."
                 )
@@ -53,27 +54,39 @@ class Tenants:
     def remove(self, key: object) -> bool:
         name = declarations.chain_name(self._actor, key)
         self._refuse_declared(name)
-        existed = False
+        edit = _Drop(self._keys(name), [self._actor, self._former])
+        self._store.update([edit])
+        return edit.existed
 
-        def rule(record: Record, now: int) -> Record:
-            nonlocal existed
-            existed = self._owns(record)
-            return self._drop(record, now)
+    def _keys(self, name: str) -> list[str]:
+        """Its record and, if the actor has been renamed, the one that it may still be in."""
+        former = [chain_key(self._former + name.removeprefix(self._actor))] if self._former else []
+        return [chain_key(name), *former]
 
-        self._store.update([Apply(chain_key(name), rule)])
-        return existed
+    def _refuse_past(self, specs: Mapping[str, Spec]) -> None:
+        """A schedule that can never run is a mistake, unless the chain has had it since before its time."""
+        self._store.read(())
+        now = self._store.clock.now()
+        reasons = {text: reason for text in self._schedules.values() if (reason := _why_past(text, now))}
+        past = {name: spec.schedule for name, spec in specs.items() if spec.schedule in reasons}
+        stored = self._store.read([key for name in past for key in self._keys(name)]) if past else {}
+        for name, text in past.items():
+            found = [stored[key].record.chain for key in self._keys(name) if key in stored]
+            if not any(chain is not None and chains.declared_schedule(chain) == text for chain in found):
+                raise DeclarationError(f"The chain {name!r} would never run: {text!r} {reasons[text]}")
 
     def _spec(
         self, key: object, /, schedule: Any = None, args: Any = None, kwargs: Any = None, **options: Any
     ) -> tuple[str, Spec]:
         actor = self._actor
         owner = f"Actor {actor!r}" if key is None else f"Actor {actor!r}, key {str(key)[:40]!r}"
-        if options.get("only_if") is not None:
-            raise DeclarationError(f"{owner}: only_if can't be stored in the backend. Set it on the actor.")
+        for option in ("only_if", "renamed_from"):
+            if options.get(option) is not None:
+                raise DeclarationError(f"{owner}: {option} can't be stored in the backend. Set it on the actor.")
         text = self._schedules.get(schedule) if isinstance(schedule, str) else None
         if text is None:
             text = opts.parse_schedule_option(owner, "schedule", schedule, self._catalog.timezone)
-            self._schedules[schedule] = text
+            self._schedules[schedule if isinstance(schedule, str) else text] = text
         declaration = declarations.of_actor(
             actor, text, key=key, args=args, kwargs=kwargs, options=options, owner=owner
         )
@@ -88,18 +101,49 @@ class Tenants:
                 f"The app declares {name!r} as a chain or a step. Change it there, or pass a key for a separate chain."
             )
 
-    def _owns(self, record: Record) -> bool:
-        return _is_run_time_chain_of(record, self._actor)
 
-    def _drop(self, record: Record, now: int) -> Record:
-        return replace(record, chain=None) if self._owns(record) else record
+class _Put(Edit):
+    #: Whether a chain of another kind has the name.
+    taken = False
+
+    def __init__(self, keys: Sequence[str], name: str, spec: Spec, former: str) -> None:
+        super().__init__(keys)
+        self._name, self._spec, self._former = name, spec, former
+
+    def decide(self, records: list[Record], now: int) -> Sequence[Record]:
+        own, spec = records[0], self._spec
+        self.taken = own.chain is not None and _owner(own.chain) != spec.steps[0].actor
+        old = records[-1].chain
+        if own.chain is None and old is not None and _owner(old) == self._former:
+            # Workers move it, once none has the old actor.
+            spec = replace(spec, steps=(replace(spec.steps[0], actor=self._former),))
+            return own, chains.adopt(records[1], old.name, spec, now)
+        return records if self.taken else (chains.adopt(own, self._name, spec, now), *records[1:])
 
 
-def _is_run_time_chain_of(record: Record, actor: str) -> bool:
-    return record.chain is not None and record.chain.spec.run_time and record.chain.spec.steps[0].actor == actor
+class _Drop(Edit):
+    """Deletes the chain under each key, if it is a run-time chain of the matching actor."""
+
+    existed = False
+
+    def __init__(self, keys: Sequence[str], actors: Sequence[str]) -> None:
+        super().__init__(keys)
+        self._actors = actors
+
+    def decide(self, records: list[Record], now: int) -> Sequence[Record]:
+        ours = [bool(r.chain and _owner(r.chain) == actor) for r, actor in zip(records, self._actors, strict=False)]
+        self.existed = any(ours)
+        return [replace(record, chain=None) if drop else record for record, drop in zip(records, ours, strict=True)]
 
 
-def _adopt(name: str, spec: Spec, record: Record, now: int) -> Record:
-    if record.chain is not None and not _is_run_time_chain_of(record, spec.steps[0].actor):
-        return record
-    return chains.adopt(record, name, spec, now)
+def _owner(chain: Chain) -> str | None:
+    return chain.spec.steps[0].actor if chain.spec.run_time else None
+
+
+def _why_past(text: str, now: int) -> str | None:
+    steady = grid.cadence(text)
+    if steady.once is not None:
+        return "is more than 7 days ago." if now - steady.once > chains.ONE_OFF_GRACE else None
+    if steady.interval or grid.after(text, 0, now) is not None:
+        return None
+    return "has no occurrence left. For one pass that runs even if it is overdue, give at(...) or an aware datetime."

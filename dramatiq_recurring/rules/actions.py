@@ -54,7 +54,7 @@ def reschedule(schedule: str | None, by: str, record: Record, chain: Chain, now:
     before = orders.override
     if schedule == (before and before.schedule) and schedule in (None, chain.spec.schedule):
         return chain
-    declared = before.declared if before else chain.spec.schedule
+    declared = chains.declared_schedule(chain)
     chain = chains.with_override(chain, None if schedule is None else Override(schedule, declared, by, now))
     spec = replace(chain.spec, schedule=schedule or declared)
     if schedule is None and chain.run is None and grid.cadence(declared).once is not None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from . import grid
+from . import grid, renames
 from .records import NO_ORDERS, Backfill, Cause, Chain, Override, Record, Run, Spec, StepState
 from .terms import terms
 from .units import DAY, MINUTE, SECOND
@@ -67,8 +67,18 @@ def backfill(chain: Chain) -> Backfill | None:
     return chain.orders.backfill if chain.orders else None
 
 
+def backfilling(chain: Chain | None) -> bool:
+    order = backfill(chain) if chain else None
+    return order is not None and order.run is not None
+
+
 def override(chain: Chain) -> Override | None:
     return chain.orders.override if chain.orders else None
+
+
+def declared_schedule(chain: Chain) -> str:
+    order = override(chain)
+    return order.declared if order else chain.spec.schedule
 
 
 def with_backfill(chain: Chain, order: Backfill) -> Chain:
@@ -146,10 +156,10 @@ def removal_at(chain: Chain) -> int | None:
     spec = chain.spec
     if chain.run is not None or not spec.run_time or chain.previous is None or upcoming(chain) is not None:
         return None
-    mark, order = chain.marks.get(spec.steps[0].actor, NO_STATE), override(chain)
+    mark = chain.marks.get(spec.steps[0].actor, NO_STATE)
     if mark.healthy_at is None or mark.owed is not None:
         return None
-    once = grid.cadence(order.declared if order else spec.schedule).once
+    once = grid.cadence(declared_schedule(chain)).once
     # Not before its declared time is too old to schedule, or the same call could repeat it.
     return None if once is None else max(mark.healthy_at, once) + ONE_OFF_GRACE + SECOND
 
@@ -251,6 +261,10 @@ def adopt(record: Record, name: str, spec: Spec, now: int) -> Record:
             first = None
         paused = "" if limits.paused else None if limits.enabled else SWITCHED_OFF
         return replace(record, chain=unsent(Chain(name, spec, now, phase, new_run(spec, first), paused=paused), now))
+    if spec.sequence and (steps := renames.renamed_steps(chain, spec)):
+        if running(record):
+            return record
+        chain = renames.rename_steps(chain, steps)
     if (order := override(chain)) is not None and order.declared != spec.schedule:
         # One that has run out has nothing to set against a new time.
         order = replace(order, declared=spec.schedule) if chain.run else None
@@ -260,17 +274,16 @@ def adopt(record: Record, name: str, spec: Spec, now: int) -> Record:
         chain = replace(chain, paused=SWITCHED_OFF)
     elif limits.enabled and chain.paused == SWITCHED_OFF:
         chain = resume(record, chain, now)
-    if (past := backfill(chain)) and past.run and not running(record) and _neglected(chain, now):
-        chain = unsent(chain, now)
-    return record if chain is record.chain else replace(record, chain=chain)
+    return wake_backfill(record if chain is record.chain else replace(record, chain=chain), now)
 
 
-def _neglected(chain: Chain, now: int) -> bool:
-    """Whether a worker that knows nothing of backfills has put the chain to rest until its next occurrence."""
-    run = upcoming(chain)
-    return (
-        run is not None and run.due <= now and (chain.attend_at is None or (not chain.copies and chain.attend_at > now))
-    )
+def wake_backfill(record: Record, now: int) -> Record:
+    """A worker of the first release sees no backfill, and may put the chain to rest until its next occurrence."""
+    chain = record.chain
+    if chain is None or not backfilling(chain) or running(record) or (run := upcoming(chain)) is None or run.due > now:
+        return record
+    resting = chain.attend_at is None or (chain.attend_at > now and not chain.copies)
+    return replace(record, chain=unsent(chain, now)) if resting else record
 
 
 def edit(record: Record, chain: Chain, spec: Spec, now: int) -> Chain:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import traceback
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import msgspec
 from msgspec.structs import replace
@@ -63,6 +63,12 @@ def split(record: Record, chain: Chain, before: Chain | None) -> tuple[Record, i
     if action is not None and (before is None or before.action is not action):
         return record, _ACTIONS + action.number % ACTIONS_KEPT, _encode(action)
     return record, 0, ""
+
+
+def bundle(items: Iterable[Entry | Action], steps: Mapping[str, str]) -> str:
+    """A history as the text of one slot, with these new names for its steps."""
+    moved = [replace(item, step=steps.get(item.step, item.step)) if isinstance(item, Entry) else item for item in items]
+    return _encode(moved) if moved else ""
 
 
 def _encode(value: object) -> str:

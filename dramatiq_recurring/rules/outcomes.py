@@ -43,7 +43,7 @@ def held_run(chain: Chain, hold: Hold) -> Run | None:
     return min(runs, key=lambda run: (run.step != hold.step, run.due > hold.started), default=None)
 
 
-def backfilling(chain: Chain, run: Run | None) -> Backfill | None:
+def backfill_of(chain: Chain, run: Run | None) -> Backfill | None:
     """The backfill that this run belongs to, if any."""
     order = chains.backfill(chain)
     return order if order is not None and run is not None and order.run is run else None
@@ -52,7 +52,7 @@ def backfilling(chain: Chain, run: Run | None) -> Backfill | None:
 def settle(chain: Chain, hold: Hold, ending: Ending) -> Chain:
     """Record a pass, and move the chain on."""
     held, outcome = held_run(chain, hold), ending.outcome
-    order = backfilling(chain, held) if chain.orders else None
+    order = backfill_of(chain, held) if chain.orders else None
     run = held if held is None or ending.next_in is None or held.rerun else replace(held, next_in=ending.next_in)
     again = run and _again(chain, run, hold, ending)
     if again is not None and held is not None and run is not held:

@@ -18,6 +18,8 @@ CHAIN_PREFIX = "chain:"
 LEASE_PREFIX = "lease:"
 MANIFEST_PREFIX = "manifest:"
 FLEET_KEY = "fleet"
+BACKFILLS_KEY = "backfills"
+CENSUS_KEY = "census"
 
 CatchUp = Literal["once", "skip", "all"]
 #: Trace id, span id and flags in hex, joined by dashes, or empty.
@@ -51,6 +53,8 @@ class Step(Frozen, frozen=True):
     leases: tuple[str, ...] = ()
     #: For `status`. 0 when it is the allowance.
     warn_after: int = 0
+    #: The name that a sequence's step had before.
+    formerly: str = ""
 
 
 class Spec(Frozen, frozen=True):
@@ -249,6 +253,22 @@ class Waiter(Frozen, frozen=True):
     until: int
 
 
+class Tally(Frozen, frozen=True):
+    """Some chains of one actor, summed up."""
+
+    chains: int
+    stale: int
+    #: The earliest of their last successes.
+    oldest_success: int | None
+
+
+class Census(Frozen, frozen=True):
+    """The run-time chains of each actor, as some worker last counted them."""
+
+    at: int
+    actors: dict[str, Tally]
+
+
 class Record(Frozen, frozen=True):
     """The value under one key. Any record is a lease; a chain's own lease shares its record, to halve the writes."""
 
@@ -265,6 +285,9 @@ class Record(Frozen, frozen=True):
     revision: int = 0
     #: When the chain was last paused or resumed, so that the later of two copies' pauses is known.
     paused_at: int = 0
+    census: Census | None = None
+    #: The run-time chains that have a backfill in progress.
+    backfills: tuple[str, ...] = ()
 
 
 #: Stands for a key with nothing under it.

@@ -1,0 +1,128 @@
+"""What a worker does for stored chains between passes: it carries out renames, and keeps backfills going."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ..backends.store import BATCH, Edit, Store
+from ..rules import chains, history, outcomes, renames
+from ..rules.fleet import Declarations
+from ..rules.records import BACKFILLS_KEY, CHAIN_PREFIX, Chain, Record, Spec, chain_key, escape
+from ..rules.units import SECOND
+from .catalog import Plan
+
+_BACKFILLS_EVERY = 30 * SECOND
+
+
+class Upkeep:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._looked_at = 0
+        #: Renamed actors whose run-time chains have been listed, and those of the chains that have yet to move.
+        self._listed: set[str] = set()
+        self._moving: list[tuple[str, str, str]] = []
+
+    def rename_declared(self, plan: Plan, declarations: Declarations) -> set[str]:
+        """Take over the chains that the plan renames. Gives the names that must not be created yet."""
+        if not plan.renames:
+            return set()
+        store, waiting = self._store, set()
+        stored = store.read(chain_key(name) for new, old in plan.renames.items() for name in (new, *old))
+        found = {chain.name: chain for snapshot in stored.values() if (chain := snapshot.record.chain)}
+        for name, formers in plan.renames.items():
+            old = next((found.pop(former) for former in formers if former in found), None)
+            if name in found or old is None:
+                continue
+            if old.name in declarations.specs or not self._move([(old, name, plan.specs[name])])[0]:
+                waiting.add(name)
+        return waiting
+
+    def step(self, plan: Plan, declarations: Declarations, now: int) -> None:
+        """Makes no call to the backend unless something is to be done."""
+        for actor, former in plan.renamed_actors.items():
+            if former in declarations.actors:
+                self._listed.discard(actor)
+            elif actor not in self._listed:
+                self._moving += [(key, former, actor) for key, _ in self._store.scan(CHAIN_PREFIX + escape(former))]
+                self._listed.add(actor)
+        if self._moving:
+            self._move_run_time_chains()
+        if not 0 <= now - self._looked_at < _BACKFILLS_EVERY:
+            self._looked_at = now
+            self._tend_backfills()
+
+    def _move_run_time_chains(self) -> None:
+        page = self._moving[:BATCH]
+        stored, moves, entries = self._store.read(key for key, _, _ in page), [], []
+        for key, former, actor in page:
+            old = stored[key].record.chain if key in stored else None
+            if old is not None and old.spec.run_time and old.spec.steps[0].actor == former:
+                steps = (replace(old.spec.steps[0], actor=actor),)
+                spec = replace(old.spec, steps=steps, schedule=chains.declared_schedule(old))
+                moves.append((old, actor + old.name.removeprefix(former), spec))
+                entries.append((key, former, actor))
+        left = [entry for entry, over in zip(entries, self._move(moves), strict=True) if not over]
+        self._moving = self._moving[BATCH:] + left
+
+    def _move(self, moves: Sequence[tuple[Chain, str, Spec]]) -> list[bool]:
+        """Gives, for each, whether there is nothing more to do."""
+        edits = []
+        for old, name, spec in moves:
+            slots = self._store.backend.history(chain_key(old.name)) if old.last or old.action else []
+            edits.append(_Move(old, name, spec, slots))
+        self._store.update(edits)
+        return [edit.over for edit in edits]
+
+    def _tend_backfills(self) -> None:
+        snapshot = self._store.read([BACKFILLS_KEY]).get(BACKFILLS_KEY)
+        listed = snapshot.record.backfills if snapshot else ()
+        self._store.update([_Tend(listed[first : first + 100]) for first in range(0, len(listed), 100)])
+
+
+class _Move(Edit):
+    """Moves a chain to another name, with the history that was read from it."""
+
+    reread = True
+    over = False
+
+    def __init__(self, old: Chain, name: str, spec: Spec, slots: list[bytes]) -> None:
+        super().__init__((chain_key(name), chain_key(old.name)))
+        self._old, self._name, self._spec, self._slots = old, name, spec, slots
+
+    def decide(self, records: list[Record], now: int) -> Sequence[Record]:
+        new, old = records
+        chain = old.chain
+        self.over = chain is None or new.chain is not None
+        if chain is None or self.over or (chain.passes, chain.action) != (self._old.passes, self._old.action):
+            return records
+        if old.hold is not None:
+            # No worker that could record a lost pass is left. The move follows at the next step.
+            return new, outcomes.expire(old, now)
+        self.over = True
+        spec = self._spec
+        steps = (
+            renames.renamed_steps(chain, spec) if spec.sequence else {chain.spec.steps[0].actor: spec.steps[0].actor}
+        )
+        inherited = history.bundle(history.read(chain, self._slots), steps)
+        chain = replace(renames.rename_steps(chain, steps), name=self._name, inherited=inherited)
+        moved = replace(new, token=max(new.token, old.token), chain=chains.unsent(chain, now))
+        return chains.adopt(moved, self._name, spec, now), replace(old, chain=None, waiters=())
+
+
+class _Tend(Edit):
+    """Wakes backfills that a worker of the first release has put to rest, and strikes off those that are over."""
+
+    reread = True
+
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__((BACKFILLS_KEY, *map(chain_key, names)))
+        self._names = names
+
+    def decide(self, records: list[Record], now: int) -> Sequence[Record]:
+        listing, *stored = records
+        over = {name for name, record in zip(self._names, stored, strict=True) if not chains.backfilling(record.chain)}
+        if over:
+            listing = replace(listing, backfills=tuple(name for name in listing.backfills if name not in over))
+        return listing, *(chains.wake_backfill(record, now) for record in stored)
