@@ -1,24 +1,33 @@
 """Dramatiq brokers for the apps, and for the driver when it queues ordinary work."""
 
 import contextlib
+from collections.abc import Iterable
 
 import dramatiq
 
 
-def connect(url: str) -> dramatiq.Broker:
+def connect(url: str, **options: object) -> dramatiq.Broker:
     # Imported late, so that a worker's boot time and memory include only the client that it uses.
     if url.startswith("amqp"):
         from dramatiq.brokers.rabbitmq import RabbitmqBroker
 
-        return RabbitmqBroker(url=url)
+        return RabbitmqBroker(url=url, **options)
+    if url.startswith("postgres"):
+        from dramatiq_postgres import PostgresBroker
+
+        return PostgresBroker(url=url, **options)
     from dramatiq.brokers.redis import RedisBroker
 
-    return RedisBroker(url=url)
+    return RedisBroker(url=url, **options)
 
 
 def send_ordinary(url: str, count: int, *, seconds: float = 0) -> None:
     """Queue `count` messages for the actor of apps/plain.py, each of which sleeps for `seconds`."""
+    send(url, "ordinary", [(seconds,)] * count)
+
+
+def send(url: str, actor: str, arguments: Iterable[tuple]) -> None:
     with contextlib.closing(connect(url)) as broker:
         broker.declare_queue("default")
-        for _ in range(count):
-            broker.enqueue(dramatiq.Message("default", "ordinary", args=(seconds,), kwargs={}, options={}))
+        for args in arguments:
+            broker.enqueue(dramatiq.Message("default", actor, args=args, kwargs={}, options={}))

@@ -1,71 +1,119 @@
-"""python -m benchmarks.chaos --backend redis|postgres --minutes M [--seed S]"""
+"""Run chains and sent messages on real workers under random faults, and judge what the actors noted."""
 
 import argparse
-import json
 import random
-import shutil
 import signal
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from . import checker, report
-from .evidence import passes_of
-from .faults import Injector
-from .rig import Rig
+from benchmarks.revisions import RELEASED, export
+from tests import servers
+
+from . import report
+from .checker import PassChecker
+from .excuses import Excuses, ReleasedExcuses
+from .faults import Faults
+from .injector import Injector
+from .messages import MessageChecker, unfinished
+from .outages import Outages
+from .rig import Rig, StockRedis
+from .stalls import DEAD_AFTER, StallChecker, idle_steps
+from .verdict import Verdict
 from .watcher import Watcher
-from .workload import CHAINS
+from .workload import CHAINS, SENT, SENT_WHEN_RELEASED
 
 #: Seconds without faults at the start, in which the workers boot.
 WARM_UP = 8
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description="Run workers under random faults.")
-    parser.add_argument("--backend", choices=["redis", "postgres"], required=True)
-    parser.add_argument("--minutes", type=float, default=20, help="how long to inject faults (default: 20)")
-    parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="picks the faults, not their timing")
-    parser.add_argument("--keep", action="store_true", help="keep the logs and notes of a clean run too")
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
+    add = parser.add_argument
+    add("--backend", choices=["redis", "postgres"], required=True)
+    add("--minutes", type=float, default=20, help="how long to inject faults (default: 20)")
+    add("--seed", type=int, default=random.randrange(10**6), help="picks the faults, not their timing")
+    add(
+        "--upgrade-from",
+        nargs="?",
+        const=RELEASED,
+        metavar="REVISION",
+        help=f"start on this git revision (default: {RELEASED}), upgrade one worker at a time, and judge by the "
+        "first release's promises",
+    )
+    add("--sent", nargs="*", choices=list(SENT), help="the actors that are sent messages (default: all that can be)")
+    add("--keep", action="store_true", help="keep the logs and notes of a clean run too")
     args = parser.parse_args()
+    if args.sent is None:
+        args.sent = SENT_WHEN_RELEASED if args.upgrade_from else SENT
+    if args.upgrade_from:
+        try:
+            export(args.upgrade_from)
+        except ValueError as error:
+            parser.error(str(error))
+    return args
+
+
+def make_rig(args: argparse.Namespace, folder: Path) -> Rig:
+    if args.backend == "postgres":
+        backend = servers.Postgres(fsync=True)
+    elif args.upgrade_from:  # The first release promised nothing of a Redis that goes back in time.
+        backend = servers.Redis("--appendfsync", "always", persist=True)
+    else:
+        backend = StockRedis()
+    options = {"sent": args.sent, "messages_take": (0.01, 0.15), "chains": True, "revision": args.upgrade_from}
+    return Rig(folder, servers.Redis(persist=True), backend, **options)
+
+
+def main() -> int:
+    args = parse_arguments()
     # Or the workers and servers would outlive us.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
 
     folder = Path(tempfile.mkdtemp(prefix="recurring-chaos-"))
     print(f"Seed {args.seed}. Logs and notes are in {folder}.", file=sys.stderr)
-    with Rig(args.backend, folder) as rig:
-        rig.start()
-        began, watcher = time.time(), Watcher(rig)
+    with make_rig(args, folder) as rig:
+        rig.start_servers()
+        rig.start_workers()
+        client = rig.start_client()
+        began, watcher, faults = time.time(), Watcher(rig), Faults(rig)
         watcher.start()
         time.sleep(WARM_UP)
-        injector = Injector(rig, watcher, args.seed)
-        injector.run(args.minutes * 60)
+        Injector(rig, faults, watcher, args.seed).run(args.minutes * 60)
         calm_from = time.time()
+        (folder / "calm").touch()  # The client stops sending.
         settled = _settle(rig, calm_from)
         watcher.finish()
-        # One instant for all: a pass whose end is missing from a file that was read early would look like an overlap.
-        for worker in rig.workers:
-            worker.signal(signal.SIGSTOP)
-        passes = passes_of(rig.notes())
+        notes = rig.final_notes()
+        if client.poll() is not None:
+            faults.mishaps.append(f"The client exited by itself, with status {client.returncode}")
 
-    (folder / "faults.json").write_text(json.dumps(injector.faults, indent=0))
-    verdict = checker.check(CHAINS, passes, injector.faults, watcher.successes, began, calm_from)
-    title = f"{args.backend}, {args.minutes:g} min, seed {args.seed}"
-    span = began, calm_from + settled, settled
-    print(report.table(title, verdict, injector.faults, len(injector.mishaps), watcher, span))
-    problems = [f"{kind}: {text}" for kind, text in verdict.violations] + injector.mishaps
-    for problem in problems:
-        print(problem, file=sys.stderr)
-    if not problems and not args.keep:
-        shutil.rmtree(folder)
-    return bool(problems)
+    verdict, outages = Verdict(), Outages(faults.done)
+    excuses = ReleasedExcuses(outages) if args.upgrade_from else Excuses(outages)
+    PassChecker(verdict, excuses, CHAINS, watcher.successes).check(notes.passes)
+    StallChecker(verdict, outages, CHAINS, notes.passes).check(began, calm_from)
+    MessageChecker(verdict, excuses, SENT).check(notes)
+
+    upgrade = f", upgraded from {args.upgrade_from}" if args.upgrade_from else ""
+    rows = [
+        *report.fault_rows(faults.done, len(faults.mishaps)),
+        *report.pass_rows(verdict, notes),
+        *report.message_rows(verdict),
+        *report.excuse_rows(verdict, released=bool(args.upgrade_from)),
+        *report.recovery_rows(verdict, settled),
+        *report.size_rows(watcher, began, calm_from + settled),
+    ]
+    print(report.table(f"{args.backend}, {args.minutes:g} min, seed {args.seed}{upgrade}", rows))
+    return report.conclude(folder, verdict, outages.faults, faults.mishaps, args.keep)
 
 
 def _settle(rig: Rig, calm_from: float) -> float:
-    """Wait for every step to run again, and give the seconds that took."""
-    while time.time() - calm_from < checker.DEAD_AFTER:
+    """Wait for every step to run again and every message to finish, and give the seconds that took."""
+    while time.time() - calm_from < DEAD_AFTER:
         time.sleep(3)
-        if not checker.idle_steps(CHAINS, passes_of(rig.notes()), calm_from):
+        notes = rig.notes()
+        if not idle_steps(CHAINS, notes.passes, calm_from) and not unfinished(notes):
             break
     return time.time() - calm_from
 

@@ -1,25 +1,35 @@
 """What each worker runs. Every body notes its start, its end and the fate of its write, in its process's own file."""
 
+import ctypes
+import itertools
 import json
 import os
 import random
+import signal
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import dramatiq
-from dramatiq.brokers.redis import RedisBroker
 
+import dramatiq_recurring
+from benchmarks.brokers import connect
+from benchmarks.revisions import ROOT
 from dramatiq_recurring import LeaseLost, Recurring, current_pass
 
-from .workload import CHAINS, Step
+from .workload import DECLARED, GUEST, SENT, TENANT, Step
 
-broker = RedisBroker(url=os.environ["CHAOS_BROKER"])
-recurring = Recurring(os.environ["CHAOS_BACKEND"])
+SETTINGS = json.loads(os.environ["CHAOS"])
+PROCESS = SETTINGS["process"]
+FOLDER = Path(SETTINGS["folder"])
+
+broker = connect(SETTINGS["broker"], **SETTINGS["broker_options"])
+recurring = Recurring(SETTINGS["backend"])
 broker.add_middleware(recurring)
 dramatiq.set_broker(broker)
 
-PROCESS = os.environ["CHAOS_PROCESS"]
-_notes = os.open(os.environ["CHAOS_NOTES"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+_notes = os.open(FOLDER / f"{PROCESS}.notes", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+_runs = itertools.count()
 
 
 class PlannedFailure(Exception):
@@ -31,46 +41,76 @@ def note(event: str, **fields: object) -> None:
     os.write(_notes, json.dumps({"event": event, "at": time.time(), "process": PROCESS, **fields}).encode() + b"\n")
 
 
-def run(step: Step) -> None:
-    this = current_pass()
-    key = {"chain": this.chain, "token": this.token}
+@contextmanager
+def noted(chain: str, step: str, occurrence: int):
+    this, run = current_pass(), next(_runs)
     try:
-        occurrence = round(this.scheduled_at.timestamp() * 1e6)
-        note("start", **key, step=step.actor, occurrence=occurrence, attempt=this.attempt)
-        end = time.monotonic() + random.uniform(*step.takes)
-        while (left := end - time.monotonic()) > 0:
-            time.sleep(min(left, 0.1))  # An interrupt can't land inside a sleep.
-        note("end", **key)
-        save(key)
-        if random.random() < step.failure_rate:
-            raise PlannedFailure
+        note("start", run=run, chain=chain, step=step, occurrence=occurrence, attempt=this.attempt, token=this.token)
+        yield run
     except LeaseLost:
-        note("end", **key)
-        # As a careless clean-up would.
-        save(key)
+        note("interrupt", run=run)
+        if chain:
+            save(run)  # As a careless clean-up would.
         raise
     except Exception:
-        note("failure", **key)
+        note("failure", run=run)
         raise
 
 
-def save(key: dict[str, object]) -> None:
+def work(run: int, takes: tuple[float, float]) -> None:
+    end = time.monotonic() + random.uniform(*takes)
+    while (left := end - time.monotonic()) > 0:
+        time.sleep(min(left, 0.1))  # An interrupt can't land inside a sleep.
+    note("end", run=run)
+
+
+def save(run: int) -> None:
     asked, accepted = time.time(), False
     try:
-        current_pass().save(key)
+        current_pass().save([PROCESS, run])
         accepted = True
     finally:
-        note("write", **key, asked=asked, accepted=accepted)
+        note("write", run=run, asked=asked, accepted=accepted)
 
 
-for chain in CHAINS.values():
-    for step in chain.steps:
-        options = {"singleton": step.shared} if step.shared else {}
-        dramatiq.actor(lambda step=step: run(step), actor_name=step.actor, min_backoff=1000, **options)
-    if len(chain.steps) > 1:
-        recurring.sequence(chain.name, chain.schedule, [step.actor for step in chain.steps], jitter=f"{chain.period}s")
-    else:
-        recurring.declare(chain.name, chain.schedule, jitter=f"{chain.period}s")
+def step_actor(step: Step) -> dramatiq.Actor:
+    def body() -> None:
+        this = current_pass()
+        with noted(this.chain, step.actor, round(this.scheduled_at.timestamp() * 1e6)) as run:
+            work(run, step.takes)
+            save(run)
+            if random.random() < step.failure_rate:
+                raise PlannedFailure
 
-# The `dramatiq` command imports this only in its worker process, whose memory is what matters.
-Path(os.environ["CHAOS_NOTES"] + ".pid").write_text(str(os.getpid()))
+    options = {"singleton": step.shared} if step.shared else {}
+    return dramatiq.actor(body, actor_name=step.actor, min_backoff=1000, **options)
+
+
+def sent_actor(name: str) -> dramatiq.Actor:
+    def body(number: int, shop: int) -> None:
+        with noted("", name, number) as run:
+            work(run, SETTINGS["messages_take"])
+
+    backoff = {"min_backoff": 1000, "max_backoff": 5000}
+    return dramatiq.actor(body, actor_name=name, queue_name="sent", **backoff, **SENT[name].options)
+
+
+def hold_the_gil(*_: object) -> None:
+    """As a long C call in any thread would, but with no CPU."""
+    ctypes.PyDLL(None).usleep(int(float((FOLDER / f"{PROCESS}.gil").read_text()) * 1e6))
+
+
+senders = {name: sent_actor(name) for name in SETTINGS["sent"]}
+if SETTINGS["chains"]:
+    tenant, guest = step_actor(TENANT), step_actor(GUEST)
+    for chain in DECLARED.values():
+        steps = [step_actor(step) for step in chain.steps]
+        if len(steps) > 1:
+            recurring.sequence(chain.name, chain.schedule, steps, jitter=f"{chain.period}s")
+        else:
+            recurring.declare(chain.name, chain.schedule, jitter=f"{chain.period}s")
+
+signal.signal(signal.SIGUSR1, hold_the_gil)
+note("boot", released=not Path(dramatiq_recurring.__file__).is_relative_to(ROOT))
+# The `dramatiq` command imports this only in its worker process, which is the one to measure and to signal.
+(FOLDER / f"{PROCESS}.pid").write_text(str(os.getpid()))

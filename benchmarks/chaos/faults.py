@@ -1,105 +1,36 @@
-"""Injects faults, several at a time, and keeps the list that the checker reads."""
+"""Each fault, and the list of them that the checker reads."""
 
-import random
+import math
 import signal
 import subprocess
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from threading import Event
 
-from dramatiq_recurring.errors import BackendError
+import redis
+
+from tests import servers
 
 from . import evidence as e
 from .evidence import Fault
-from .rig import Rig, Worker, empty
-from .watcher import Watcher
+from .outages import SLACK
+from .rig import Rig, StockRedis, Worker
 
-#: Each kind's share of a deck, and the range of its length in seconds. Drawing from a deck leaves no kind out.
-DECK = {
-    e.KILL: (4, (0, 3)),
-    e.TERMINATE: (2, (0, 1)),
-    e.FREEZE: (3, (0.2, 5)),
-    e.LONG_FREEZE: (2, (12, 25)),
-    e.CUT: (3, (0.5, 14)),
-    e.HANG: (3, (0.5, 14)),
-    e.BACKEND_RESTART: (1, (0, 12)),
-    e.BACKEND_CRASH: (1, (0, 3)),
-    e.BROKER_RESTART: (2, (0, 6)),
-    e.PURGE: (3, (0, 0)),
-}
-#: Seconds between faults, and before the first emptying of a Redis backend and between later ones.
-GAP = (1.5, 6.5)
-FIRST_EMPTYING, EMPTYING_PERIOD = 45, 420
-#: Seconds that a thawed worker is left alone. The checker couldn't tell one freeze's end from the next's start.
-_REST = 2.5
-_SHUTDOWN_LIMIT = 90
+_SHUTDOWN_LIMIT = 150
+_BOOT_LIMIT = 60
 
 
-class Injector:
-    def __init__(self, rig: Rig, watcher: Watcher, seed: int) -> None:
-        self._rig, self._watcher, self._random = rig, watcher, random.Random(seed)
-        self.faults: list[Fault] = []
+class Faults:
+    """Each method returns once its fault has healed. `seconds` is how long it lasts."""
+
+    def __init__(self, rig: Rig) -> None:
+        self._rig = rig
+        self.done: list[Fault] = []
         #: What workers did that they shouldn't have.
         self.mishaps: list[str] = []
-        self._deck: list[str] = []
-        self._busy: dict[object, Future] = {}
-        self._pool = ThreadPoolExecutor(16)
-        self._aborted = Event()
+        self.aborted = Event()
 
-    def run(self, seconds: float) -> None:
-        """Return once the time is up and every fault has healed."""
-        began = time.monotonic()
-        empty_at = began + FIRST_EMPTYING
-        try:
-            while time.monotonic() < began + seconds:
-                self._replace_the_dead()
-                if self._rig.kind == "redis" and time.monotonic() > empty_at:
-                    self._empty_backend()
-                    empty_at += EMPTYING_PERIOD
-                self._inject()
-                time.sleep(self._random.uniform(*GAP))
-            self._wait_for_calm()
-            self._replace_the_dead()
-        finally:
-            self._aborted.set()
-            self._pool.shutdown()
-
-    def _inject(self) -> None:
-        if len(self._deck) < len(DECK):
-            fresh = [kind for kind, (share, _) in DECK.items() for _ in range(share)]
-            self._deck += self._random.sample(fresh, len(fresh))
-        for kind in self._deck:
-            if free := [(target, act) for target, act in self._targets(kind) if self._is_free(target)]:
-                target, act = self._random.choice(free)
-                self._deck.remove(kind)
-                self._busy[target] = self._pool.submit(act, kind, self._random.uniform(*DECK[kind][1]))
-                return
-
-    def _targets(self, kind: str) -> list[tuple[object, Callable[[str, float], None]]]:
-        rig = self._rig
-        if kind in (e.BACKEND_RESTART, e.BACKEND_CRASH):
-            return [(rig.backend, lambda *args: self._restart(rig.backend, *args))]
-        if kind == e.BROKER_RESTART:
-            return [(rig.broker, lambda *args: self._restart(rig.broker, *args))]
-        if kind == e.PURGE:
-            return [(rig.broker, self._purge)]
-        if kind in (e.CUT, e.HANG):
-            return [(w.link, lambda *args, w=w: self._break_link(w, *args)) for w in rig.workers]
-        if kind in (e.FREEZE, e.LONG_FREEZE):
-            return [(w, lambda *args, w=w: self._freeze(w, *args)) for w in rig.workers if w.ready]
-        # The first worker is never ended, so that one process is old enough to show a leak.
-        return [(w, lambda *args, w=w: self._end(w, *args)) for w in rig.workers[1:] if w.ready]
-
-    def _is_free(self, target: object) -> bool:
-        future = self._busy.get(target)
-        return future is None or (future.done() and future.result() is None)
-
-    def _record(self, kind: str, start: float, process: str | None = None) -> None:
-        self.faults.append(Fault(kind, start, time.time(), process))
-
-    def _end(self, worker: Worker, kind: str, seconds: float) -> None:
+    def end(self, worker: Worker, kind: str, seconds: float) -> None:
         start = time.time()
         if kind == e.KILL:
             worker.signal(signal.SIGKILL)
@@ -112,29 +43,38 @@ class Injector:
                 self.mishaps.append(f"{worker.name} was still running {_SHUTDOWN_LIMIT} s after SIGTERM")
         worker.kill()
         self._record(kind, start, worker.name)
-        self._aborted.wait(seconds)
-        worker.start()
+        self.replace(worker, seconds)
 
-    def _freeze(self, worker: Worker, kind: str, seconds: float) -> None:
+    def replace(self, worker: Worker, seconds: float = 0) -> None:
         start = time.time()
-        worker.signal(signal.SIGSTOP)
-        self._aborted.wait(seconds)
-        worker.signal(signal.SIGCONT)
-        self._record(kind, start, worker.name)
-        self._aborted.wait(_REST)
+        self.aborted.wait(seconds)
+        worker.start()
+        while not worker.ready and time.time() < start + _BOOT_LIMIT and not self.aborted.wait(0.2):
+            pass
+        self._record(e.REPLACEMENT, start, worker.name)
 
-    def _break_link(self, worker: Worker, kind: str, seconds: float) -> None:
+    def stop(self, worker: Worker, kind: str, seconds: float) -> None:
+        start = time.time()
+        worker.hold_the_gil(seconds) if kind == e.GIL else worker.signal(signal.SIGSTOP)
+        self.aborted.wait(seconds)
+        if kind != e.GIL:
+            worker.signal(signal.SIGCONT)
+        self._record(kind, start, worker.name)
+        self.aborted.wait(SLACK + 0.5)  # Or the checker couldn't tell one stop's end from the next's start.
+
+    def break_link(self, worker: Worker, kind: str, seconds: float) -> None:
         start = time.time()
         worker.link.cut() if kind == e.CUT else worker.link.hang()
-        self._aborted.wait(seconds)
+        self.aborted.wait(seconds)
         worker.link.heal()
         # The link outlives its processes.
         self._record(kind, start, f"w{worker.number}")
 
-    def _restart(self, server, kind: str, seconds: float) -> None:
+    def restart(self, server: servers.Server, kind: str, seconds: float) -> None:
         start = time.time()
         server.kill() if kind == e.BACKEND_CRASH else server.stop()
-        self._aborted.wait(seconds)
+        back_to = server.saved_at if kind == e.BACKEND_CRASH and isinstance(server, StockRedis) else math.inf
+        self.aborted.wait(seconds)
         for _ in range(10):
             # Postgres won't start until the children of a killed server have noticed and gone.
             with suppress(RuntimeError):
@@ -142,33 +82,20 @@ class Injector:
                 break
             time.sleep(0.5)
         server.start()
+        self._record(kind, start, back_to=back_to)
+
+    def purge(self, broker: servers.Redis, kind: str, seconds: float) -> None:
+        """The chains' queue alone, since a purged message that someone sent is rightly gone."""
+        start = time.time()
+        with redis.Redis.from_url(broker.url, socket_timeout=10) as client:
+            client.delete(*(f"dramatiq:default{queue}{part}" for queue in ("", ".DQ") for part in ("", ".msgs")))
         self._record(kind, start)
 
-    def _purge(self, kind: str, seconds: float) -> None:
+    def empty_backend(self) -> None:
         start = time.time()
-        empty(self._rig.broker)
-        self._record(kind, start)
+        with redis.Redis.from_url(self._rig.backend.url, socket_timeout=10) as client:
+            client.flushall()
+        self._record(e.EMPTY, start, back_to=-math.inf)
 
-    def _empty_backend(self) -> None:
-        """Alone, since the promise rests on live workers: they restore what they knew, and a new one knows nothing."""
-        self._wait_for_calm()
-        time.sleep(5)
-        with suppress(BackendError):
-            self._watcher.read_history()
-        start = time.time()
-        empty(self._rig.backend)
-        self._record(e.EMPTY, start)
-        time.sleep(5)
-
-    def _wait_for_calm(self) -> None:
-        for future in self._busy.values():
-            future.result()
-        deadline = time.monotonic() + 60
-        while not all(worker.ready for worker in self._rig.workers) and time.monotonic() < deadline:
-            time.sleep(0.2)
-
-    def _replace_the_dead(self) -> None:
-        for worker in self._rig.workers:
-            if self._is_free(worker) and (status := worker.command.poll()) is not None:
-                self.mishaps.append(f"{worker.name} exited by itself, with status {status}")
-                worker.start()
+    def _record(self, kind: str, start: float, process: str | None = None, back_to: float = math.inf) -> None:
+        self.done.append(Fault(kind, start, time.time(), process, back_to))

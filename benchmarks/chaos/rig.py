@@ -1,33 +1,37 @@
 """The servers and workers of one run, each worker with a link of its own to the backend."""
 
+import json
+import math
 import os
 import signal
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import redis
-
+from benchmarks.revisions import launch_options
 from tests import servers
+from tests.brokers import postgres_broker_url
 from tests.proxy import Proxy
 
-from .evidence import read_notes
+from .evidence import Notes
 
-ROOT = Path(__file__).parents[2]
 WORKERS = 3
 THREADS = 16
 
 
-class DurableRedis(servers.Redis):
-    """Loses no acknowledged write when it is killed."""
+class StockRedis(servers.Redis):
+    """Keeps snapshots as Redis does by default, so a clean restart loses nothing and a crash goes back to the last."""
 
     def __init__(self) -> None:
-        super().__init__(persist=True)
+        super().__init__("--save", "3600 1 300 100 60 10000")
 
-    def _command(self) -> list[str]:
-        return [*super()._command(), "--appendfsync", "always"]
+    @property
+    def saved_at(self) -> float:
+        snapshot = self.folder / "dump.rdb"
+        return snapshot.stat().st_mtime if snapshot.exists() else -math.inf
 
 
 class Worker:
@@ -35,35 +39,30 @@ class Worker:
 
     def __init__(self, rig: "Rig", number: int) -> None:
         self._rig, self.number = rig, number
+        #: What its next process runs. None is the working tree.
+        self.revision = rig.revision
         self.link = Proxy(rig.backend.port)
         self._lives = 0
         self.start()
 
     def start(self) -> None:
-        rig = self._rig
         self._lives += 1
         name = f"w{self.number}.{self._lives}"
-        environment = {key: value for key, value in os.environ.items() if not key.startswith("DRAMATIQ_RECURRING_")}
-        environment |= {
-            "CHAOS_BROKER": rig.broker.url,
-            "CHAOS_BACKEND": rig.backend.url.replace(f":{rig.backend.port}/", f":{self.link.port}/"),
-            "CHAOS_PROCESS": name,
-            "CHAOS_NOTES": str(rig.folder / f"{name}.notes"),
-        }
-        argv = [sys.executable, "-m", "dramatiq", "benchmarks.chaos.app", "--processes=1", f"--threads={THREADS}"]
-        with open(rig.folder / f"{name}.log", "w") as log:
-            self.command = subprocess.Popen(
-                argv, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True
-            )
+        arguments = ["dramatiq", "benchmarks.chaos.app", "--processes=1", f"--threads={THREADS}"]
+        self.command = self._rig.spawn(name, arguments, self.revision, self.link.port)
         self.name, self.born = name, time.time()
 
     @property
     def ready(self) -> bool:
-        return "ready for action" in (self._rig.folder / f"{self.name}.log").read_text()
+        return "ready for action" in self._file("log").read_text(errors="replace")
 
     def signal(self, number: int) -> None:
         with suppress(ProcessLookupError):
             os.killpg(self.command.pid, number)
+
+    def hold_the_gil(self, seconds: float) -> None:
+        self._file("gil").write_text(str(seconds))
+        os.kill(int(self._file("pid").read_text()), signal.SIGUSR1)
 
     def kill(self) -> None:
         if self.command.returncode is None:
@@ -73,7 +72,7 @@ class Worker:
     def memory(self) -> int | None:
         """Resident bytes of the process that runs the actors. None while there is none, or off Linux."""
         with suppress(OSError, ValueError):
-            pid = int((self._rig.folder / f"{self.name}.notes.pid").read_text())
+            pid = int(self._file("pid").read_text())
             return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") or None
         return None
 
@@ -81,26 +80,68 @@ class Worker:
         self.kill()
         self.link.close()
 
+    def _file(self, suffix: str) -> Path:
+        return self._rig.folder / f"{self.name}.{suffix}"
+
 
 class Rig(ExitStack):
-    """The broker is a Redis of its own, so that it can fail apart from the backend."""
+    """The broker has a server of its own, so that it can fail apart from the backend.
 
-    def __init__(self, backend: str, folder: Path) -> None:
+    `sent` names the actors that are sent messages, and workers start on `revision`.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        broker: servers.Server,
+        backend: servers.Server,
+        *,
+        sent: Sequence[str],
+        messages_take: tuple[float, float],
+        chains: bool,
+        revision: str | None = None,
+    ) -> None:
         super().__init__()
-        self.kind, self.folder = backend, folder
+        self.folder, self.broker, self.backend, self.revision = folder, broker, backend, revision
         self.workers: list[Worker] = []
+        self._settings = {"folder": str(folder), "sent": list(sent), "messages_take": messages_take, "chains": chains}
+        self._notes = Notes()
 
-    def start(self) -> None:
-        self.broker = self.enter_context(servers.Redis(persist=True))
-        self.backend = self.enter_context(DurableRedis() if self.kind == "redis" else servers.Postgres(fsync=True))
+    def start_servers(self) -> None:
+        broker = self.enter_context(self.broker)
+        self.enter_context(self.backend)
+        self._settings["broker"] = (
+            postgres_broker_url(broker, "broker") if isinstance(broker, servers.Postgres) else broker.url
+        )
+        # By default Redis returns a dead worker's messages on one command in a thousand, which an idle fleet waits for.
+        self._settings["broker_options"] = {"maintenance_chance": 50_000} if isinstance(broker, servers.Redis) else {}
+
+    def start_workers(self) -> None:
         for number in range(1, WORKERS + 1):
             self.workers.append(Worker(self, number))
             self.callback(self.workers[-1].close)
 
-    def notes(self):
-        return read_notes(sorted(self.folder.glob("*.notes")))
+    def start_client(self, *arguments: str) -> subprocess.Popen:
+        client = self.spawn("client", ["benchmarks.chaos.client", *arguments], self.revision, self.backend.port)
+        self.callback(client.wait)
+        self.callback(client.kill)
+        return client
 
+    def spawn(self, name: str, arguments: list[str], revision: str | None, backend_port: int) -> subprocess.Popen:
+        backend = self.backend.url.replace(f":{self.backend.port}/", f":{backend_port}/")
+        options = launch_options(
+            revision, {"CHAOS": json.dumps(self._settings | {"process": name, "backend": backend})}
+        )
+        with open(self.folder / f"{name}.log", "w") as log:
+            return subprocess.Popen(
+                [sys.executable, "-m", *arguments], stdout=log, stderr=log, start_new_session=True, **options
+            )
 
-def empty(server: servers.Redis) -> None:
-    with redis.Redis.from_url(server.url, socket_timeout=10) as client:
-        client.flushall()
+    def notes(self) -> Notes:
+        return self._notes.catch_up(self.folder)
+
+    def final_notes(self) -> Notes:
+        # One instant for all: a pass whose end is missing from a file that was read early would look like an overlap.
+        for worker in self.workers:
+            worker.signal(signal.SIGSTOP)
+        return self.notes()

@@ -7,11 +7,9 @@ from contextlib import suppress
 import psycopg
 import redis
 
+from dramatiq_recurring import BackendError, ChainNotFound, Recurring
 from dramatiq_recurring.backends import backend_for_url
-from dramatiq_recurring.backends.clock import Clock
-from dramatiq_recurring.backends.store import Store
-from dramatiq_recurring.errors import BackendError
-from dramatiq_recurring.rules.records import Outcome, chain_key
+from tests import servers
 
 from .evidence import Success
 from .rig import Rig
@@ -29,7 +27,8 @@ class Watcher(threading.Thread):
     def __init__(self, rig: Rig) -> None:
         super().__init__(daemon=True)
         self._rig = rig
-        self._store = Store(backend_for_url(rig.backend.url), Clock())
+        self._backend = backend_for_url(rig.backend.url)
+        self._recurring = Recurring(self._backend)
         self._finished = threading.Event()
         self.successes: set[Success] = set()
         #: The time, the process's age and its resident bytes.
@@ -50,21 +49,18 @@ class Watcher(threading.Thread):
         self._finished.set()
         self.join()
         self.read_history()
-        self._store.backend.close()
+        self._backend.close()
 
     def read_history(self) -> None:
         for name in CHAINS:
-            self.successes.update(
-                [
-                    (name, entry.step, entry.occurrence, entry.attempt)
-                    for entry in self._store.history(chain_key(name))
-                    if entry.outcome is Outcome.SUCCEEDED
-                ]
-            )
+            with suppress(ChainNotFound):  # A backend that has just lost its data.
+                for past in self._recurring.history(name):
+                    if past.outcome == "succeeded":
+                        self.successes.add((name, past.actor, round(past.occurrence.timestamp() * 1e6), past.attempt))
 
     def _size(self) -> int:
         url = self._rig.backend.url
-        if self._rig.kind == "postgres":
+        if isinstance(self._rig.backend, servers.Postgres):
             with psycopg.connect(url, connect_timeout=5) as connection:
                 return int(connection.execute(_TABLES).fetchone()[0])
         with redis.Redis.from_url(url, socket_timeout=5) as client:

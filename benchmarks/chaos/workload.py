@@ -1,7 +1,10 @@
-"""The 200 chains, as plain data that both the app and the checker read."""
+"""The chains and the sent messages, as plain data that both the app and the checker read."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
+
+#: Seconds: the documented default lease of a sent message, and the longest that any default lease lasts.
+MESSAGE_LEASE, LONGEST_LEASE = 30, 120
 
 
 class Step(NamedTuple):
@@ -21,7 +24,7 @@ class Chain(NamedTuple):
     @property
     def lease_ttl(self) -> float:
         """The documented default."""
-        return min(max(self.period, 10), 120)
+        return min(max(self.period, 10), LONGEST_LEASE)
 
     def leases(self, actor: str) -> list[str]:
         return [self.name, *(step.shared for step in self.steps if step.actor == actor and step.shared)]
@@ -41,7 +44,7 @@ def _sequence(number: int) -> Chain:
     return Chain(name, "every 20s", 20, tuple(Step(f"{name}_{n}", (0.05, 0.6), shared[n]) for n in range(3)))
 
 
-CHAINS: Workload = {
+DECLARED: Workload = {
     chain.name: chain
     for chain in [
         *(_plain(f"rate{n}", "every", (5, 10, 15, 20)[n % 4], (0.01, 0.5)) for n in range(70)),
@@ -54,3 +57,45 @@ CHAINS: Workload = {
         *map(_sequence, range(20)),
     ]
 }
+
+#: Run-time chains that are always wanted, and the actor of those that come and go under ever new keys.
+TENANT, GUEST = Step("tenant", (0.01, 0.5)), Step("guest", (0.01, 0.5))
+TENANTS: Workload = {f"tenant:{n}": Chain(f"tenant:{n}", "every 10s", 10, (TENANT,)) for n in range(30)}
+CHAINS: Workload = {**DECLARED, **TENANTS}
+
+
+def chain_named(workload: Workload, name: str) -> Chain:
+    return Chain(name, "every 5s", 5, (GUEST,)) if name.startswith("guest:") else workload[name]
+
+
+class Sent(NamedTuple):
+    """An ordinary actor, called with a message's number and its shop."""
+
+    actor: str
+    options: dict[str, object]
+
+    def limits(self, number: int) -> dict[str, int]:
+        """The most that may run at once under each of a message's leases."""
+        limits = {}
+        if singleton := self.options.get("singleton"):
+            limits[singleton.format(shop=shop_of(number))] = 1
+        if concurrency := self.options.get("concurrency"):
+            limits[self.options.get("concurrency_key", self.actor)] = concurrency
+        return limits
+
+
+def shop_of(number: int) -> int:
+    return number % 7
+
+
+SENT = {
+    sent.actor: sent
+    for sent in [
+        Sent("refund", {"singleton": "ledger"}),
+        Sent("restock", {"singleton": "shop:{shop}"}),
+        Sent("poll", {"concurrency": 3}),
+        Sent("invoice", {"singleton": "billing:{shop}", "concurrency": 2, "concurrency_key": "tax-api"}),
+    ]
+}
+#: Those whose options the first release has.
+SENT_WHEN_RELEASED = ("refund",)

@@ -5,112 +5,216 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.chaos import checker, evidence
-from benchmarks.chaos.evidence import Fault, Pass
+from benchmarks.chaos import evidence as e
+from benchmarks.chaos import stalls
+from benchmarks.chaos import verdict as v
+from benchmarks.chaos.checker import PassChecker
+from benchmarks.chaos.evidence import Fault, Notes, Run
+from benchmarks.chaos.excuses import CUT_OFF, FROZEN, ROLLED_BACK, Excuses, ReleasedExcuses
+from benchmarks.chaos.outages import Outages
+from benchmarks.chaos.verdict import Verdict
 from benchmarks.chaos.workload import Chain, Step
 
 WORKLOAD = {name: Chain(name, "every 10s", 10, (Step(name, (0, 1), shared="ledger"),)) for name in ("a", "b")}
-CALM_FROM = 90
 
 
 def ran(chain, start, end, *, occurrence=None, attempt=1, process="w1.1", **fields):
     occurrence = start if occurrence is None else occurrence
-    return Pass(chain, chain, int(occurrence * 1e6), attempt, int(start * 1e6), process, start, end, **fields)
+    return Run(chain, chain, int(occurrence * 1e6), attempt, int(start * 1e6), process, start, end, **fields)
 
 
-def judge(*passes, faults=(), succeeded=(), alive="ab"):
-    last = [ran(name, 100 + 2 * place, 101 + 2 * place, process="w3.1") for place, name in enumerate(alive)]
-    return checker.check(WORKLOAD, [*passes, *last], faults, {one.key for one in succeeded}, 0, CALM_FROM)
+def judge(*passes, faults=(), succeeded=(), excuses=Excuses):
+    verdict = Verdict()
+    PassChecker(verdict, excuses(Outages(faults)), WORKLOAD, {one.key for one in succeeded}).check(passes)
+    return verdict
+
+
+def judge_stalls(*passes, faults=(), calm_from=-1):
+    verdict = Verdict()
+    stalls.StallChecker(verdict, Outages(faults), {"a": WORKLOAD["a"]}, passes).check(0, calm_from)
+    return verdict
 
 
 def kinds(verdict):
     return {kind for kind, _ in verdict.violations}
 
 
+def excused(verdict):
+    assert not verdict.violations
+    return {excuse: len(runs) for excuse, runs in verdict.excused.items()}
+
+
 def test_a_clean_run_passes():
-    assert not judge(ran("a", 0, 1), ran("b", 1, 2), ran("a", 10, 11)).violations
+    assert not excused(judge(ran("a", 0, 1), ran("b", 1, 2), ran("a", 10, 11)))
 
 
 @pytest.mark.parametrize("second", ["a", "b"], ids=["own lease", "shared lease"])
 def test_an_overlap_is_caught(second):
-    assert kinds(judge(ran("a", 0, 12), ran(second, 10, 11, process="w2.1"))) == {checker.OVERLAP}
+    assert kinds(judge(ran("a", 0, 12), ran(second, 10, 11, process="w2.1"))) == {v.OVERLAP}
 
 
 def test_a_token_that_falls_is_caught():
-    assert kinds(judge(ran("a", 5, 6), replace(ran("a", 15, 16), token=1))) == {checker.FALLING_TOKEN}
+    assert kinds(judge(ran("a", 5, 6), replace(ran("a", 15, 16), token=1))) == {v.FALLING_TOKEN}
 
 
-FROZEN = ran("a", 0, 20.1, writes=[(20.1, False)])
+STUCK = ran("a", 0, 20.1, interrupted=20.1, writes=[(20.1, False)])
 TAKEOVER = ran("a", 11, 12, occurrence=0, attempt=2, process="w2.1")
-FREEZE = Fault(evidence.LONG_FREEZE, 1, 20, "w1.1")
+FREEZE = Fault(e.LONG_FREEZE, 1, 20, "w1.1")
+CUT = Fault(e.CUT, 1, 20, "w1")
 
 
-def test_a_frozen_holder_is_counted_apart():
-    verdict = judge(FROZEN, TAKEOVER, faults=[FREEZE])
-    assert (verdict.violations, verdict.frozen_overlaps, verdict.refused_writes, verdict.make_ups) == ([], 1, 1, 1)
+@pytest.mark.parametrize("stop", [e.LONG_FREEZE, e.GIL])
+def test_a_holder_that_was_cut_off_and_could_not_be_interrupted_is_counted_apart(stop):
+    verdict = judge(STUCK, TAKEOVER, faults=[FREEZE._replace(kind=stop), CUT])
+    assert excused(verdict) == {CUT_OFF: 1}
+    assert verdict.tally == {"passes": 2, "overlapped": 1, "refused writes": 1, "make-ups": 1}
+
+
+def test_a_link_that_broke_only_late_in_a_stop_is_counted_apart_again():
+    faults = [FREEZE._replace(end=12), CUT._replace(start=9, end=10)]
+    verdict = judge(replace(STUCK, end=12.1, interrupted=12.1), TAKEOVER, faults=faults)
+    assert (excused(verdict), verdict.tally["cut after a silence"]) == ({CUT_OFF: 1}, 1)
 
 
 @pytest.mark.parametrize(
-    "fault",
+    "faults",
     [
-        FREEZE._replace(process="w2.1"),
-        FREEZE._replace(start=10),
-        FREEZE._replace(end=13),
-        Fault(evidence.CUT, 1, 20, "w1"),
+        [FREEZE],
+        [FREEZE._replace(kind=e.GIL)],
+        [CUT],
+        [FREEZE, CUT._replace(process="w2")],
+        [FREEZE._replace(process="w2.1"), CUT],
+        [FREEZE._replace(start=10), CUT._replace(start=10)],
+        [FREEZE._replace(end=13), CUT],
+        [FREEZE, Fault(e.BACKEND_RESTART, 1, 10.5)],
     ],
-    ids=["another process", "inside the lease", "ran on after the thaw", "only cut off"],
+    ids=[
+        "only stopped",
+        "only busy",
+        "only cut off",
+        "another's link",
+        "another was stopped",
+        "inside the lease",
+        "ran on after the thaw",
+        "stopped through a restart",
+    ],
 )
-def test_no_other_fault_excuses_an_overlap(fault):
-    assert checker.OVERLAP in kinds(judge(FROZEN, TAKEOVER, faults=[fault]))
+def test_no_other_fault_excuses_an_overlap(faults):
+    assert v.OVERLAP in kinds(judge(STUCK, TAKEOVER, faults=faults))
 
 
-def test_a_frozen_holders_accepted_write_is_caught():
-    assert kinds(judge(replace(FROZEN, writes=[(20.1, True)]), TAKEOVER, faults=[FREEZE])) == {checker.LATE_WRITE}
-    assert checker.LATE_WRITE in kinds(judge(FROZEN, TAKEOVER, faults=[FREEZE], succeeded=[FROZEN]))
+def test_the_released_promises_excuse_a_stopped_holder_and_no_other():
+    assert excused(judge(STUCK, TAKEOVER, faults=[FREEZE], excuses=ReleasedExcuses)) == {FROZEN: 1}
+    for faults in [CUT], [FREEZE._replace(start=10)]:
+        assert v.OVERLAP in kinds(judge(STUCK, TAKEOVER, faults=faults, excuses=ReleasedExcuses))
+    assert kinds(judge(ran("a", 0, 1), TAKEOVER, excuses=ReleasedExcuses)) == {v.REPEAT}
+
+
+def test_an_overlapped_holders_accepted_write_is_caught():
+    assert kinds(judge(replace(STUCK, writes=[(20.1, True)]), TAKEOVER, faults=[FREEZE, CUT])) == {v.LATE_WRITE}
+    assert v.LATE_WRITE in kinds(judge(STUCK, TAKEOVER, faults=[FREEZE, CUT], succeeded=[STUCK]))
+
+
+@pytest.mark.parametrize(
+    ("faults", "needless"),
+    [([], True), ([FREEZE], True), ([CUT._replace(start=18)], True), ([CUT], False)],
+    ids=["no fault", "only stopped", "brief cut", "long cut"],
+)
+def test_an_interrupt_is_caught_unless_the_backend_was_out_of_reach(faults, needless):
+    assert kinds(judge(STUCK, faults=faults)) == ({v.INTERRUPTED} if needless else set())
 
 
 @pytest.mark.parametrize(
     "faults",
     [
         [],
-        [Fault(evidence.PURGE, 1, 1)],
-        [Fault(evidence.TERMINATE, 0.5, 2, "w1.1")],
-        [Fault(evidence.KILL, 8, 8, "w1.1")],
-        [Fault(evidence.CUT, 0.5, 3.5, "w1")],
+        [Fault(e.PURGE, 1, 1)],
+        [Fault(e.TERMINATE, 0.5, 2, "w1.1")],
+        [Fault(e.KILL, 8, 8, "w1.1")],
+        [Fault(e.CUT, 0.5, 3.5, "w1")],
+        [Fault(e.LONG_FREEZE, 0.9, 20, "w1.1")],
+        [Fault(e.BACKEND_RESTART, 0.5, 10.5)],
+        [Fault(e.BACKEND_CRASH, 2, 3, back_to=-5)],
+        [Fault(e.BACKEND_CRASH, 8, 9, back_to=6), Fault(e.KILL, 7, 7, "w1.1")],
     ],
-    ids=["no fault", "purge", "clean shutdown", "killed long after", "brief cut"],
+    ids=[
+        "no fault",
+        "purge",
+        "clean shutdown",
+        "killed long after",
+        "brief cut",
+        "stopped",
+        "backend restart",
+        "rolled back under a live worker",
+        "rolled back to after it",
+    ],
 )
 def test_a_repeat_that_no_fault_explains_is_caught(faults):
-    assert kinds(judge(ran("a", 0, 1), TAKEOVER, faults=faults)) == {checker.REPEAT}
+    assert kinds(judge(ran("a", 0, 1), TAKEOVER, faults=faults)) == {v.REPEAT}
 
 
-def test_a_make_up_is_counted_apart():
-    verdict = judge(ran("a", 0, math.inf), TAKEOVER, faults=[Fault(evidence.KILL, 0.5, 0.5, "w1.1")])
-    assert (verdict.violations, verdict.make_ups, verdict.slowest_takeover) == ([], 1, (10.5, "a"))
-    assert judge(ran("a", 0, 1), TAKEOVER, faults=[Fault(evidence.HANG, 0.5, 12, "w1")]).make_ups == 1
+def test_a_pass_that_ended_while_cut_off_is_counted_apart():
+    assert excused(judge(ran("a", 0, 1), TAKEOVER, faults=[Fault(e.HANG, 0.5, 12, "w1")])) == {CUT_OFF: 1}
 
 
-def test_no_fault_excuses_a_repeat_of_a_recorded_success_or_of_the_same_attempt():
-    first, kill = ran("a", 0, 1), Fault(evidence.KILL, 1.1, 1.1, "w1.1")
-    assert kinds(judge(first, TAKEOVER, faults=[kill], succeeded=[first])) == {checker.REPEAT}
-    assert kinds(judge(first, replace(TAKEOVER, attempt=1), faults=[kill])) == {checker.REPEAT}
+@pytest.mark.parametrize("gone", [Fault(e.KILL, 7, 7, "w1.1"), Fault(e.GIL, 7, 30, "w1.1")], ids=["dead", "silent"])
+def test_a_rolled_back_claim_that_nobody_could_vouch_for_is_counted_apart(gone):
+    first, faults = ran("a", 0, 1), [Fault(e.BACKEND_CRASH, 8, 9, back_to=-5), gone]
+    assert excused(judge(first, replace(TAKEOVER, attempt=1), faults=faults, succeeded=[first])) == {ROLLED_BACK: 1}
+
+
+def test_the_make_up_of_a_killed_pass_needs_no_excuse():
+    verdict = judge(ran("a", 0, math.inf), TAKEOVER, faults=[Fault(e.KILL, 0.5, 0.5, "w1.1")])
+    assert (excused(verdict), verdict.tally["make-ups"]) == ({}, 1)
+
+
+def test_a_kill_excuses_no_repeat_of_a_recorded_success_or_of_the_same_attempt():
+    first, kill = ran("a", 0, 1), Fault(e.KILL, 1.1, 1.1, "w1.1")
+    assert kinds(judge(first, TAKEOVER, faults=[kill], succeeded=[first])) == {v.REPEAT}
+    assert kinds(judge(first, replace(TAKEOVER, attempt=1), faults=[kill])) == {v.REPEAT}
 
 
 def test_a_dead_chain_is_caught():
-    [(kind, text)] = judge(ran("b", 0, 1), alive="a").violations
-    assert (kind, text.split()[0]) == (checker.DEAD, "b/b")
+    [(kind, text)] = judge_stalls(ran("a", 0, 1), calm_from=90).violations
+    assert (kind, text.split()[0]) == (v.DEAD, "a/a")
 
 
 def test_a_chain_that_comes_back_too_late_is_caught():
-    assert kinds(judge(ran("a", 300, 301))) == {checker.DEAD}
+    assert kinds(judge_stalls(ran("a", 300, 301))) == {v.DEAD}
 
 
-def test_notes_become_passes():
-    key = {"process": "w1.1", "chain": "a", "token": 5_000_000}
-    notes = [
-        {"event": "start", "at": 5, "step": "a", "occurrence": 5_000_000, "attempt": 1, **key},
-        {"event": "end", "at": 6, **key},
-        {"event": "write", "at": 7, "asked": 6, "accepted": False, **key},
-        {"event": "end", "at": 7, **key},
+KILLED, KILL = ran("a", 0, math.inf), Fault(e.KILL, 0.5, 0.5, "w1.1")
+
+
+@pytest.mark.parametrize(
+    ("resumed", "faults", "causes"),
+    [
+        (11, [], []),
+        (30, [], [stalls.UNTRACED]),
+        (30, [Fault(e.LONG_FREEZE, 5, 29, "w3.1")], [stalls.UNTRACED]),
+        (30, [Fault(e.BACKEND_RESTART, 5, 25)], []),
+        (30, [Fault(e.BACKEND_RESTART, 9, 10), Fault(e.BACKEND_RESTART, 19, 20)], [stalls.SEVERAL]),
+        (120, [Fault(e.BACKEND_RESTART, 5, 25)], [stalls.UNPROVEN]),
+        (160, [Fault(e.BACKEND_RESTART, 5, 25)], [stalls.UNTRACED]),
+    ],
+)
+def test_a_recovery_slower_than_its_faults_and_a_lease_is_listed_with_its_cause(resumed, faults, causes):
+    make_up = ran("a", resumed, resumed + 1, occurrence=0, attempt=2, process="w2.1")
+    verdict = judge_stalls(KILLED, make_up, faults=[KILL, *faults])
+    assert [slow.cause for slow in verdict.slow_recoveries] == causes
+    assert all(str(KILL) in slow.trace and str(KILLED) in slow.trace for slow in verdict.slow_recoveries)
+    assert verdict.slowest_takeover == (resumed - 0.5, "a")
+
+
+def test_notes_become_runs_as_their_files_grow(tmp_path):
+    lines = [
+        '{"event": "start", "at": 5, "chain": "a", "step": "a", "occurrence": 5000000, "attempt": 1, "token": 5000000',
+        '{"event": "end", "at": 6',
+        '{"event": "interrupt", "at": 7',
+        '{"event": "write", "at": 8, "asked": 7, "accepted": false',
     ]
-    assert evidence.passes_of(notes) == [ran("a", 5, 6, writes=[(6, False)])]
+    text, notes = "".join(line + ', "process": "w1.1", "run": 0}\n' for line in lines), Notes()
+    for length in 20, 180, len(text):
+        (tmp_path / "w1.1.notes").write_text(text[:length])
+        notes.catch_up(tmp_path)
+    assert notes.passes == [ran("a", 5, 6, interrupted=7, writes=[(7, False)])]

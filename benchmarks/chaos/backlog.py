@@ -1,0 +1,99 @@
+"""Put a backlog under each kind of lease through graceful restarts, `kill -9` and outages, and judge every message."""
+
+import argparse
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from tests import servers
+
+from . import evidence as e
+from . import report
+from .excuses import Excuses
+from .faults import Faults
+from .messages import MessageChecker, unfinished
+from .outages import Outages
+from .rig import Rig
+from .stalls import DEAD_AFTER
+from .verdict import Verdict
+from .workload import SENT
+
+#: Each broker, and the backend beside it.
+SERVERS = {
+    "redis": lambda: (servers.Redis(persist=True), servers.Redis(persist=True)),
+    "rabbitmq": lambda: (servers.RabbitMQ(), servers.Redis(persist=True)),
+    "postgres": lambda: (servers.Postgres(), servers.Postgres()),
+}
+#: The graceful restarts come first, so that no harsher fault can be blamed for a repeat of theirs.
+SCRIPT = (e.TERMINATE, e.TERMINATE, e.TERMINATE, e.BACKEND_RESTART, e.BROKER_RESTART, e.KILL, e.KILL)
+#: Seconds.
+OUTAGE = 12
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos.backlog", description=__doc__)
+    add = parser.add_argument
+    add("--broker", choices=list(SERVERS), required=True, help="postgres is dramatiq-postgres")
+    add("--messages", type=int, default=5000, help="for each actor (default: 5000)")
+    add("--sent", nargs="+", choices=list(SENT), default=list(SENT), help="the actors (default: all)")
+    add("--keep", action="store_true", help="keep the logs and notes of a clean run too")
+    return parser.parse_args()
+
+
+def main() -> int:
+    args = parse_arguments()
+    # Or the workers and servers would outlive us.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+
+    folder = Path(tempfile.mkdtemp(prefix="recurring-backlog-"))
+    print(f"Logs and notes are in {folder}.", file=sys.stderr)
+    with Rig(folder, *SERVERS[args.broker](), sent=args.sent, messages_take=(0.002, 0.01), chains=False) as rig:
+        rig.start_servers()
+        if rig.start_client(str(args.messages)).wait() != 0:
+            sys.exit((folder / "client.log").read_text())
+        rig.start_workers()
+        began, faults, fewest_left = time.time(), Faults(rig), args.messages
+        for place, kind in enumerate(SCRIPT):
+            _wait(rig, until_done=(place + 1) / 40)
+            fewest_left = min(Counter(actor for actor, _ in unfinished(rig.notes()))[name] for name in args.sent)
+            _inject(rig, faults, kind, place)
+        _wait(rig, until_done=1)
+        took, notes = time.time() - began, rig.final_notes()
+        faults.mishaps += [f"{one.name} exited by itself" for one in rig.workers if one.command.poll() is not None]
+
+    verdict, outages = Verdict(), Outages(faults.done)
+    MessageChecker(verdict, Excuses(outages), SENT).check(notes)
+    rows = [
+        *report.fault_rows(faults.done, len(faults.mishaps)),
+        ("The fewest messages that an actor had left at the last fault", f"{fewest_left:,}"),
+        *report.message_rows(verdict),
+        *report.excuse_rows(verdict)[:1],
+        ("Took", f"{took:.0f} s"),
+    ]
+    print(report.table(f"{args.broker}, {args.messages:,} messages for each of {', '.join(args.sent)}", rows))
+    return report.conclude(folder, verdict, outages.faults, faults.mishaps, args.keep)
+
+
+def _inject(rig: Rig, faults: Faults, kind: str, place: int) -> None:
+    if kind in (e.TERMINATE, e.KILL):
+        faults.end(rig.workers[place % len(rig.workers)], kind, 0)
+    else:
+        faults.restart(rig.broker if kind == e.BROKER_RESTART else rig.backend, kind, OUTAGE)
+
+
+def _wait(rig: Rig, until_done: float) -> None:
+    """Until that part of the messages has finished, and at least one more than now, or none has for too long."""
+    total = len(rig.notes().sent)
+    left, moved_at = len(unfinished(rig.notes())), time.monotonic()
+    goal = max(min(left - 1, total * (1 - until_done)), 0)
+    while left > goal and time.monotonic() < moved_at + DEAD_AFTER:
+        time.sleep(0.5)
+        if (now_left := len(unfinished(rig.notes()))) < left:
+            left, moved_at = now_left, time.monotonic()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

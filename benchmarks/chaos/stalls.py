@@ -1,0 +1,127 @@
+"""Finds chains that died, and recoveries that took longer than their faults and a lease."""
+
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import pairwise
+
+from . import evidence as e
+from .evidence import Fault, Run
+from .outages import DOWN, SILENT, SLACK, STOPPED, UNLINKED, Outages, Span, gaps, spans_of
+from .verdict import DEAD, SlowRecovery, Verdict
+from .workload import LONGEST_LEASE, Workload
+
+#: A chain that is this many seconds later than its faults account for counts as dead, even if it comes back.
+DEAD_AFTER = LONGEST_LEASE + 60
+
+UNPROVEN = "a holder died around a restart of the backend, when absence proves nothing"
+SEVERAL = "several faults in a row, each costing up to a lease"
+UNTRACED = "not traced"
+
+
+def idle_steps(workload: Workload, passes: Sequence[Run], since: float) -> list[tuple[str, str]]:
+    """Those that have finished no occurrence later than `since`."""
+    ran = {(one.chain, one.step) for one in passes if one.occurrence / 1e6 > since and one.end < math.inf}
+    return sorted({(chain.name, step.actor) for chain in workload.values() for step in chain.steps} - ran)
+
+
+class StallChecker:
+    def __init__(self, verdict: Verdict, outages: Outages, workload: Workload, passes: Sequence[Run]) -> None:
+        self._verdict, self._outages, self._workload = verdict, outages, workload
+        self._passes = sorted((one for one in passes if one.chain in workload), key=lambda one: one.start)
+        self._by_lease: dict[str, list[Run]] = defaultdict(list)
+        for one in self._passes:
+            for lease in workload[one.chain].leases(one.step):
+                self._by_lease[lease].append(one)
+        self._no_worker = self._times_with_no_worker()
+
+    def check(self, began: float, calm_from: float) -> None:
+        """Every step must have run to its end after `calm_from`, when the last fault was over."""
+        verdict, end_of = self._verdict, self._outages.end_of
+        for name, chain in self._workload.items():
+            passes = self._by_lease[name]
+            if passes:
+                self._check_stall(began + chain.period, passes[0])
+            for earlier, later in pairwise(passes):
+                again = later.occurrence == earlier.occurrence
+                self._check_stall(end_of(earlier) + (0 if again else chain.period), later)
+                if end_of(earlier) < earlier.end:
+                    verdict.slowest_takeover = max(verdict.slowest_takeover, (later.start - end_of(earlier), name))
+        for name, step in idle_steps(self._workload, self._passes, calm_from):
+            verdict.convict(DEAD, f"{name}/{step} didn't run after the last fault")
+        verdict.slow_recoveries.sort(reverse=True)
+
+    def _check_stall(self, due: float, late: Run) -> None:
+        """`due` is the latest time at which the pass can have been due."""
+        stall, chain = late.start - due, self._workload[late.chain]
+        self._verdict.longest_stall = max(self._verdict.longest_stall, (stall, late.chain))
+        if stall <= chain.lease_ttl:
+            return
+        holders = self._holders(late, due - chain.period)
+        lease = max([chain.lease_ttl, *map(self._lease_of, holders)])
+        faults = self._faults_of(holders, due - chain.period, late.start)
+        unexplained = _uncovered([*spans_of(faults), *self._no_worker], due, late.start)
+        if unexplained > DEAD_AFTER:
+            self._verdict.convict(DEAD, f"{late.chain} stalled for {stall:.0f} s")
+        if (excess := unexplained - lease) > SLACK:
+            lines = [f"{late.chain} was {stall:.1f} s late, with a lease of {lease:.0f} s", *holders[-3:], late]
+            around = [f for f in self._outages.faults if f.end > due - chain.period and f.start < late.start]
+            trace = "\n    ".join(map(str, [*lines, *around]))
+            self._verdict.slow_recoveries.append(SlowRecovery(excess, self._cause(faults, due, late, lease), trace))
+
+    def _holders(self, late: Run, since: float) -> list[Run]:
+        """Who had each of its leases from `since` on."""
+        holders = []
+        for lease in self._workload[late.chain].leases(late.step):
+            runs = self._by_lease[lease]
+            first, last = (bisect_left(runs, at, key=lambda one: one.start) for at in (since, late.start))
+            holders += runs[max(first - 1, 0) : last]
+        return sorted(holders, key=lambda one: one.start)
+
+    def _lease_of(self, one: Run) -> float:
+        grown = 1.25 * (self._outages.end_of(one) - one.start)
+        return min(max(self._workload[one.chain].lease_ttl, grown), LONGEST_LEASE)
+
+    def _faults_of(self, holders: list[Run], since: float, until: float) -> list[Fault]:
+        """The backend's, and those of each holder until it could let go."""
+        outages = self._outages
+        faults = set(outages.felt_by(None, DOWN | {e.EMPTY}, since, until))
+        for one in holders:
+            for start, end in outages.silences(one.process, SILENT, one.start, outages.end_of(one) + SLACK) or [
+                (one.start, outages.end_of(one) + SLACK)
+            ]:
+                faults.update(outages.felt_by(one.process, SILENT | {e.KILL}, start, end + SLACK))
+        return list(faults)
+
+    def _cause(self, faults: list[Fault], due: float, late: Run, lease: float) -> str:
+        restarts = self._outages.felt_by(None, DOWN, due - LONGEST_LEASE, late.start)
+        # A process may die holding a claim of which it noted nothing, so any death counts.
+        deaths = [f.end for f in self._outages.faults if f.kind in (e.KILL, e.TERMINATE) and f.start < late.start]
+        unproven = [
+            (min(death, restart.start), min(death, restart.start) + LONGEST_LEASE)
+            for restart in restarts
+            for death in deaths
+            if restart.start - lease - SLACK < death and not self._outlived(death, restart)
+        ]
+        costs = [(start, end + lease + SLACK) for start, end in [*spans_of(faults), *self._no_worker]]
+        if _uncovered(costs, due, late.start) <= SLACK:
+            return SEVERAL
+        return UNPROVEN if _uncovered(costs + unproven, due, late.start) <= SLACK else UNTRACED
+
+    def _outlived(self, death: float, restart: Fault) -> bool:
+        """Whether the process that died then had been in touch with the backend since the restart."""
+        process = next(f.process for f in self._outages.faults if f.end == death and f.kind in (e.KILL, e.TERMINATE))
+        return self._outages.had_a_chance(process, restart.end, death)
+
+    def _times_with_no_worker(self) -> list[Span]:
+        faults, kinds = self._outages.faults, STOPPED | UNLINKED | {e.TERMINATE, e.REPLACEMENT}
+        able: list[Span] = []
+        for worker in {one.process.partition(".")[0] for one in self._passes}:
+            own = [f for f in faults if f.kind in kinds and f.process.partition(".")[0] == worker]
+            able += gaps(spans_of(own), -math.inf, math.inf)
+        return gaps(able, -math.inf, math.inf)
+
+
+def _uncovered(spans: list[Span], since: float, until: float) -> float:
+    return sum(end - start for start, end in gaps(spans, since, until))
