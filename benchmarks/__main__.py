@@ -7,25 +7,48 @@ import time
 from pathlib import Path
 
 from benchmarks import chart, table
-from benchmarks.contenders import CONTENDERS, HERE, OURS, PEERS, PLAIN
+from benchmarks.contenders import CONTENDERS, HERE, LIMITER, OURS, PEERS, PLAIN, TUNED_LIMITER, named
 from benchmarks.figures import Results
 from benchmarks.fleet import FleetError
 from benchmarks.plan import Plan, progress
-from benchmarks.rows import ROWS
+from benchmarks.revisions import RELEASED, export
+from benchmarks.rows import COMPARED, ROWS
 
-CHOICES = {name: [contender] for name, contender in CONTENDERS.items()} | {"ours": OURS, "peers": (*PEERS, PLAIN)}
+CHOICES = {name: [contender] for name, contender in CONTENDERS.items()}
+CHOICES |= {"ours": OURS, "peers": (*PEERS, PLAIN, LIMITER, TUNED_LIMITER)}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--only", metavar="ROW[,ROW]", type=names_from(ROWS), default=list(ROWS), help=", ".join(ROWS))
-    add("--contender", metavar="NAME[,NAME]", type=names_from(CHOICES), default=list(CHOICES), help=", ".join(CHOICES))
-    add("--repeats", metavar="N", type=positive, default=3, help="default: 3")
+    add("--only", metavar="ROW[,ROW]", type=names_from(ROWS), help=", ".join(ROWS))
+    add("--contender", metavar="NAME[,NAME]", type=names_from(CHOICES), help=", ".join(CHOICES))
+    add("--repeats", metavar="N", type=positive, help="default: 3, or 1 with --compare")
+    add(
+        "--compare",
+        nargs="?",
+        const=RELEASED,
+        type=revision,
+        metavar="REVISION",
+        help=f"run our side at this git revision too (default: {RELEASED}), and by default no peer and no later row",
+    )
+    add("--count", metavar="N", type=positive, help="the size of scale, leases, waiting, keys, oneoffs and operations")
     add("--first-guess", metavar="CHAINS", type=positive, help="where a capacity search starts")
     add("--results", metavar="FOLDER", type=Path, default=HERE / "results", help="for results.json and chart.svg")
     add("--report", action="store_true", help="run nothing, and report what is saved")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    arguments.only = arguments.only or list(COMPARED if arguments.compare else ROWS)
+    arguments.contender = arguments.contender or (["ours", "plain"] if arguments.compare else list(CHOICES))
+    arguments.repeats = arguments.repeats or (1 if arguments.compare else 3)
+    return arguments
+
+
+def revision(text: str) -> str:
+    try:
+        export(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
 
 
 def names_from(known):
@@ -61,7 +84,7 @@ def run_row(row: str, plan: Plan, results: Results) -> bool:
         for figure in ROWS[row](plan):
             results.add(row, figure)
             value = table.quantity(figure.median, figure.measure.unit)
-            progress(f"  {figure.measure.title} | {CONTENDERS[figure.contender].label} | {value} | {figure.note}")
+            progress(f"  {figure.measure.title} | {named(figure.contender).label} | {value} | {figure.note}")
     except FleetError as error:
         progress(f"  {error}")
         return False
@@ -76,10 +99,12 @@ def main() -> int:
     results = Results(arguments.results / "results.json")
     failed = []
     if not arguments.report:
-        plan = Plan(available(arguments.contender), arguments.repeats, arguments.first_guess)
+        contenders = available(arguments.contender)
+        plan = Plan(contenders, arguments.repeats, arguments.first_guess, arguments.count, arguments.compare)
         failed = [row for row in arguments.only if not run_row(row, plan, results)]
-    if groups := results.by_measure(list(ROWS)):
-        print(table.render(groups))
+    every = results.by_measure(list(ROWS))
+    if groups := [now for group in every if (now := [one for one in group if not named(one.contender).revision])]:
+        print(table.render(groups), table.compare(every), sep="\n\n")
         (arguments.results / "chart.svg").write_text(chart.render(groups))
         progress(f"The chart and the raw results are in {arguments.results}")
     if failed:

@@ -2,7 +2,7 @@
 
 import shutil
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -24,10 +24,18 @@ class Contender:
     broker: type[Redis | RabbitMQ] = Redis
     backend: type[Redis | Postgres] | None = None
     module: str | None = None
+    revision: str | None = None  # Of our package, if not the working tree's.
 
     @property
     def is_ours(self) -> bool:
         return self.backend is not None
+
+    def at(self, revision: str) -> "Contender":
+        return replace(self, name=f"{self.name}@{revision}", label=f"{self.label}, at {revision}", revision=revision)
+
+    def running(self, app: str, *, processes: int = PROCESSES, commands: int = 1) -> "Contender":
+        """The same, with another app on its workers."""
+        return replace(self, workers=(dramatiq(app, processes),) * commands)
 
     def why_unavailable(self) -> str | None:
         if self.module and not find_spec(self.module):
@@ -126,7 +134,24 @@ BULLMQ = Contender(
     workers=(_node("work"),) * PROCESSES,
     register=_node("register"),
 )
+LIMITER = Contender(
+    name="limiter",
+    label="ConcurrentRateLimiter",
+    settings="Dramatiq's own, on the broker's Redis; a message that finds no slot is retried with the default backoff",
+    workers=(dramatiq("with_limiter"),),
+)
+TUNED_LIMITER = replace(
+    LIMITER,
+    name="tuned-limiter",
+    label="ConcurrentRateLimiter, tuned",
+    settings="the same, but retried for ever, after 0.1 to 1 s",
+)
 
 OURS = (OURS_REDIS, OURS_POSTGRES, OURS_RABBITMQ)
 PEERS = (BY_HAND, APSCHEDULER, CELERY, BULLMQ)
-CONTENDERS = {contender.name: contender for contender in (*OURS, *PEERS, PLAIN)}
+CONTENDERS = {contender.name: contender for contender in (*OURS, *PEERS, PLAIN, LIMITER, TUNED_LIMITER)}
+
+
+def named(name: str) -> Contender:
+    name, _, revision = name.partition("@")
+    return CONTENDERS[name].at(revision) if revision else CONTENDERS[name]

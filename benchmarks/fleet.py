@@ -16,13 +16,11 @@ import psutil
 
 from benchmarks import recorder
 from benchmarks.collector import collector
-from benchmarks.contenders import HERE, Command, Contender
+from benchmarks.contenders import Command, Contender
 from benchmarks.load import PROCESSES, VARIABLE, Load
+from benchmarks.revisions import launch_options
 from tests.proxy import Proxy
 from tests.servers import HOST, Postgres, Redis, Server
-
-# Variables that would change a contender's settings, or point it at someone's real server.
-FOREIGN_VARIABLES = ("DRAMATIQ_", "CELERY_", "OTEL_")
 
 
 class FleetError(RuntimeError):
@@ -72,12 +70,13 @@ class Fleet:
         self.start_workers()
         self.start_chains()
 
-    def start_workers(self) -> None:
+    def start_workers(self, until: int = PROCESSES) -> None:
+        """Start the contender's commands, and wait until the fleet has that many worker processes."""
         load = self.load
         if self.proxy:
             load = replace(load, backend_url=load.backend_url.replace(f":{self.backend.port}", f":{self.proxy.port}"))
         self._processes += [self._spawn(command, load) for command in self.contender.workers]
-        if not self.wait_until(lambda: recorder.boots.count(self.folder) >= PROCESSES, timeout=60):
+        if not self.wait_until(lambda: recorder.boots.count(self.folder) >= until, timeout=60):
             raise self.error("the workers did not boot")
 
     def start_chains(self) -> None:
@@ -125,6 +124,10 @@ class Fleet:
     def backend_cpu(self) -> float:
         return _cpu_seconds(self.backend.process.pid) if self.backend else 0.0
 
+    def worker_memory(self) -> float:
+        """The largest worker's resident MB."""
+        return max(psutil.Process(pid).memory_info().rss for pid in self.worker_pids) / 1e6
+
     def log(self) -> str:
         return Path(self.folder, "log").read_text(errors="replace")
 
@@ -132,18 +135,15 @@ class Fleet:
         return FleetError(f"{self.contender.label}: {what}.\n{self.log()[-3000:]}")
 
     def _spawn(self, command: Command, load: Load, *, quiet: bool = False) -> subprocess.Popen:
-        inherited = {
-            name: value for name, value in os.environ.items() if not name.upper().startswith(FOREIGN_VARIABLES)
-        }
+        options = launch_options(self.contender.revision, {VARIABLE: json.dumps(asdict(load)), "no_proxy": HOST})
         with open(Path(self.folder, "log"), "ab") as log:
             return subprocess.Popen(
                 command,
-                cwd=HERE.parent,
-                env=inherited | {VARIABLE: json.dumps(asdict(load)), "no_proxy": HOST},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL if quiet else log,
                 stderr=log,
                 start_new_session=True,
+                **options,
             )
 
     def _kill_all(self) -> None:

@@ -3,12 +3,17 @@
 import json
 import os
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 VARIABLE = "BENCHMARK_LOAD"
 PROCESSES = 2
 SEQUENCE_STEPS = 4
+THREADS = 8
+#: Seconds that a slow tenant's pass sleeps, and that a heavy pass holds the GIL.
+TENANT_TAKES, HEAVY_TAKES = 0.5, 0.21
+#: The most at once, in the rows that limit concurrency.
+LIMIT = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,9 +25,10 @@ class Load:
 
     # These apply to our side only.
     cron: str | None = None  # Replaces the spread fixed rate, and must fire once a period.
-    body: str = "sync"  # Or "async", "sequence" or "endless".
+    body: str = "sync"  # Or "async", "sequence", "endless" or "heavy".
     spans: bool = False
     singleton_queue: bool = False  # Makes the ordinary actor's queue a singleton.
+    actor_options: dict = field(default_factory=dict)  # For the actor of apps/leases.py or apps/with_limiter.py.
     count_enqueues: bool = False
     backend_apart: bool = False  # A Redis of the backend's own, so that its CPU time can be told from the broker's.
     backend_latency: float | None = None  # Seconds a round trip, added by a proxy. None: no proxy.

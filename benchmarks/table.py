@@ -2,9 +2,12 @@
 
 import math
 
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS, named
 from benchmarks.figures import Figure, Measure
 from benchmarks.load import PROCESSES
+
+#: A comparison marks what is worse by more than this.
+TOLERANCE = 0.1
 
 METHOD = f"""\
 Each contender has {PROCESSES} worker processes (8 threads each, for Dramatiq) and fresh servers on loopback. The
@@ -27,6 +30,29 @@ def render(groups: list[list[Figure]]) -> str:
     present = {figure.contender for figures in groups for figure in figures}
     settings = [f"- **{each.label}**: {each.settings}." for each in CONTENDERS.values() if each.name in present]
     return "\n".join([*lines, "", METHOD, "", *settings])
+
+
+def compare(groups: list[list[Figure]]) -> str:
+    """Each of our figures beside the same at another revision. Empty if there are none."""
+    lines = []
+    for figures in groups:
+        by_name = {figure.contender: figure for figure in figures}
+        for then in figures:
+            name, _, revision = then.contender.partition("@")
+            if revision and (now := by_name.get(name)):
+                cells = now.measure.title, named(name).label, _spread(now), revision, _spread(then), _change(now, then)
+                lines.append(f"| {' | '.join(cells)} |")
+    head = ["| measure | contender | now | revision | then | change |", "|---|---|--:|---|--:|---|"]
+    return "\n".join([*head, *lines]) if lines else ""
+
+
+def _change(now: Figure, then: Figure) -> str:
+    if now.median == then.median:
+        return "none"
+    worse = (now.median < then.median) == now.measure.more_is_better
+    size = abs(now.median / then.median - 1) if 0 < then.median < math.inf else math.inf
+    text = f"{f'{size:.0%} ' if math.isfinite(size) else ''}{'worse' if worse else 'better'}"
+    return f"**{text}**" if worse and size > TOLERANCE else text
 
 
 def quantity(value: float, unit: str) -> str:

@@ -1,5 +1,6 @@
 """dramatiq-recurring on its default settings. Run as a script, it registers the chains."""
 
+import ctypes
 import time
 
 import dramatiq
@@ -7,7 +8,7 @@ from dramatiq.middleware import AsyncIO
 
 from benchmarks import recorder
 from benchmarks.apps.plain import broker, load
-from benchmarks.load import SEQUENCE_STEPS
+from benchmarks.load import HEAVY_TAKES, SEQUENCE_STEPS
 from dramatiq_recurring import Recurring, current_pass
 
 
@@ -40,6 +41,13 @@ def endless_tick(index):
     time.sleep(600)
 
 
+def heavy_tick(index):
+    """Holds the GIL as pure Python would, 5 ms at a time, but with no CPU: three such processes need no third core."""
+    tick()
+    for _ in range(round(HEAVY_TAKES / 0.005)):
+        ctypes.PyDLL(None).usleep(5000)
+
+
 def declare_sequence(name):
     # Only the last step records, so lateness includes every step before it.
     bodies = [lambda: None] * (SEQUENCE_STEPS - 1) + [tick]
@@ -64,7 +72,8 @@ if load.body == "sequence":
     for number in range(load.chains):
         declare_sequence(f"sequence_{number}")
 else:
-    actor = dramatiq.actor({"sync": tick, "async": async_tick, "endless": endless_tick}[load.body], actor_name="tick")
+    bodies = {"sync": tick, "async": async_tick, "endless": endless_tick, "heavy": heavy_tick}
+    actor = dramatiq.actor(bodies[load.body], actor_name="tick")
 
 if __name__ == "__main__" and load.body != "sequence":
     chains = {str(index): {"schedule": schedule, "args": [index], **options} for index in range(load.chains)}

@@ -1,4 +1,4 @@
-"""Dramatiq with its stock middleware and one ordinary actor. Every app that runs on Dramatiq starts from this."""
+"""Dramatiq with its stock middleware and two ordinary actors. Every app that runs on Dramatiq starts from this."""
 
 import time
 
@@ -25,3 +25,8 @@ def ordinary(seconds):
     recorder.messages.add()
     if seconds:
         time.sleep(seconds)
+
+
+@dramatiq.actor
+def probe(sent_at):
+    recorder.probes.add(sent_at)

@@ -1,6 +1,6 @@
 """The rows of the table, in order. Each takes a `Plan` and yields `Figure`s."""
 
-from benchmarks.rows import capacity, lateness, messages, recovery, scale, variants
+from benchmarks.rows import capacity, fairness, lateness, leases, messages, recovery, scale, variants
 
 ROWS = {
     "lateness": lateness.when_idle,
@@ -15,4 +15,16 @@ ROWS = {
     "cli": scale.commands_on_few_chains,
     "variants": variants.other_workloads,
     "cost": variants.backend_cost,
+    "tenants": fairness.beside_slow_tenants,
+    "joining": fairness.joining_processes,
+    "wakeups": fairness.idle_wakeups,
+    "leases": leases.throughput,
+    "limit": leases.limit_kept_busy,
+    "waiting": leases.beside_a_backlog,
+    "keys": leases.left_behind,
+    "oneoffs": scale.one_offs,
+    "operations": scale.commands_on_one_of_many,
 }
+
+#: What a comparison with another revision runs, unless it is given other rows.
+COMPARED = list(ROWS)[: list(ROWS).index("cost") + 1]

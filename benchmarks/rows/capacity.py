@@ -12,30 +12,31 @@ from benchmarks.load import Load
 from benchmarks.plan import Plan, progress
 from benchmarks.windows import Window, warm_up, watch
 
-STRIDE = 1.3
+#: A comparison with another revision starts near the answer, and has to tell a smaller difference.
+STRIDE, FINE_STRIDE = 1.3, 1.15
 MOST_STRIDES = 6
 
 
 def on_redis(plan: Plan) -> Iterator[Figure]:
     measure = Measure("chains at 1 s held, Redis", "chains", target=2, relative=True, more_is_better=True)
-    guesses = {OURS_REDIS: 8000, BULLMQ: 4500, APSCHEDULER: 2000, CELERY: 500}
-    for contender in plan.among(*guesses):
-        yield Search(contender, Load(chains=guesses[contender]), plan, limit=1).figure(measure)
+    for side, guess in {OURS_REDIS: 9000, BULLMQ: 6000, APSCHEDULER: 2000, CELERY: 600}.items():
+        for contender in plan.among(side):
+            yield from Search(contender, Load(chains=guess), plan, limit=1).figures(measure)
 
 
 def across_the_broker(plan: Plan) -> Iterator[Figure]:
     measure = Measure("passes held with chains at 5 s", "a second", target=2, relative=True, more_is_better=True)
-    guesses = {OURS_REDIS: 20_000, BY_HAND: 10_000}
-    for contender in plan.among(*guesses):
-        load = Load(chains=guesses[contender], period=5, count_enqueues=contender.is_ours)
-        # Dramatiq's polling alone makes the hand-written chain about a second late, so it would hold nothing at 1 s.
-        yield Search(contender, load, plan, limit=2).figure(measure)
+    for side, guess in {OURS_REDIS: 24_000, BY_HAND: 10_000}.items():
+        for contender in plan.among(side):
+            load = Load(chains=guess, period=5, count_enqueues=contender.is_ours)
+            # Dramatiq's polling alone makes the hand-written chain about 1 s late, so a limit of 1 s would fail it.
+            yield from Search(contender, load, plan, limit=2).figures(measure)
 
 
 def on_postgres(plan: Plan) -> Iterator[Figure]:
     measure = Measure("chains at 1 s held, Postgres", "chains", target=2500, more_is_better=True)
     for contender in plan.among(OURS_POSTGRES):
-        yield Search(contender, Load(chains=4000), plan, limit=1).figure(measure)
+        yield from Search(contender, Load(chains=6200), plan, limit=1).figures(measure)
 
 
 class Search:
@@ -49,15 +50,21 @@ class Search:
         self.load = load
         self.plan = plan
         self.limit = limit
+        self.stride = FINE_STRIDE if plan.revision else STRIDE
         self.trials: dict[int, list[Window]] = {}
 
-    def figure(self, measure: Measure) -> Figure:
+    def figures(self, measure: Measure) -> Iterator[Figure]:
         self._bracket(self.plan.first_guess or self.load.chains)
-        if (low := self._most_held()) and (high := self._least_failed(above=low)):
+        if (low := self._most_held()) and (high := self._least_failed(above=low)) and high / low > 1.11:
             self._try(math.sqrt(low * high))
         chains = self._confirm()
         raw = [{"chains": size, **asdict(window)} for size, windows in self.trials.items() for window in windows]
-        return Figure(measure, self.contender.name, [chains / self.load.period], self._note(chains), raw)
+        yield Figure(measure, self.contender.name, [chains / self.load.period], self._note(chains), raw)
+        if self.plan.revision:
+            # Both revisions try this size, and CPU time doesn't come in strides.
+            first, windows = next(iter(self.trials.items()))
+            cost = Measure(f"{measure.title}: worker CPU for a pass at {first:,} chains", "µs")
+            yield Figure(cost, self.contender.name, [window.worker_cpu * 1000 for window in windows])
 
     def _bracket(self, chains: float) -> None:
         for _ in range(MOST_STRIDES):
@@ -65,17 +72,17 @@ class Search:
             if (low := self._most_held()) and self._least_failed(above=low):
                 return
             if window.held(self.limit):
-                chains *= STRIDE
+                chains *= self.stride
             else:
                 # What an overloaded fleet got through is a better guess than a blind stride, within reason.
-                chains = max(chains / 2, min(chains / STRIDE, window.rate * self.load.period))
+                chains = max(chains / 2, min(chains / self.stride, window.rate * self.load.period))
 
     def _confirm(self) -> int:
         """A size that fails in most repeats gives way to the next one down."""
         while (chains := self._most_held()) and len(self.trials[chains]) < self.plan.repeats:
             self._try(chains)
             if not self._most_held() and len(self.trials) < 2 * MOST_STRIDES:
-                self._try(min(self.trials) / math.sqrt(STRIDE))
+                self._try(min(self.trials) / math.sqrt(self.stride))
         return chains
 
     def _try(self, size: float) -> Window:

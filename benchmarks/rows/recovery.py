@@ -4,10 +4,9 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 
 from benchmarks import recorder
-from benchmarks.contenders import OURS_POSTGRES, OURS_REDIS, dramatiq
+from benchmarks.contenders import OURS_POSTGRES, OURS_REDIS
 from benchmarks.figures import Figure, Measure
 from benchmarks.fleet import Fleet
 from benchmarks.load import PROCESSES, Load
@@ -23,7 +22,7 @@ def after_a_kill(plan: Plan) -> Iterator[Figure]:
     with contextlib.ExitStack() as stack:
         for contender in plan.among(OURS_REDIS, OURS_POSTGRES):
             # Killing one process stops its whole `dramatiq` command, so each has its own.
-            separate = replace(contender, workers=(dramatiq("ours", processes=1),) * PROCESSES)
+            separate = contender.running("ours", processes=1, commands=PROCESSES)
             for _ in range(plan.repeats):
                 fleet = stack.enter_context(Fleet(separate, Load(chains=1, body="endless")))
                 runs.setdefault(contender.name, []).append((fleet, _kill_mid_pass(fleet)))

@@ -1,10 +1,10 @@
 """What chains cost while none of them is due."""
 
+import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
-
-import psutil
 
 from benchmarks import recorder
 from benchmarks.contenders import OURS_POSTGRES, OURS_REDIS, python
@@ -19,7 +19,9 @@ Readings = dict[Measure, float]
 
 def many_hourly_chains(plan: Plan) -> Iterator[Figure]:
     """Includes `status` and `check` at this size, which would otherwise need the chains registered all over again."""
-    return _repeat(plan, 100_000, lambda fleet: _register_boot_and_idle(fleet) | _time_commands(fleet, target=3))
+    return _repeat(
+        plan, plan.count or 100_000, lambda fleet: _register_boot_and_idle(fleet) | _time_commands(fleet, target=3)
+    )
 
 
 def commands_on_few_chains(plan: Plan) -> Iterator[Figure]:
@@ -30,14 +32,49 @@ def commands_on_few_chains(plan: Plan) -> Iterator[Figure]:
     return _repeat(plan, 100, run)
 
 
-def _repeat(plan: Plan, chains: int, run: Callable[[Fleet], Readings]) -> Iterator[Figure]:
-    for contender in plan.among(OURS_REDIS, OURS_POSTGRES):
+def commands_on_one_of_many(plan: Plan) -> Iterator[Figure]:
+    def run(fleet: Fleet) -> Readings:
+        fleet.start()
+        readings = {}
+        for line in "trigger tick:7", "status tick:7", "history tick:7", "pause tick:7", "resume tick:7":
+            readings |= _time_command(fleet, line, target=0.5)
+        return readings | _time_command(fleet, "upcoming 1h", target=3)
+
+    return _repeat(plan, plan.count or 100_000, run, compared=False)
+
+
+def one_offs(plan: Plan) -> Iterator[Figure]:
+    """What is left once they are removed, a week later, takes a manual clock to see."""
+
+    def run(fleet: Fleet) -> Readings:
+        count, prefix = fleet.load.chains, f"{fleet.load.chains:,} one-offs"
+        fleet.run(python("benchmarks.apps.one_offs"))
+        [(began, ended)] = recorder.registrations.read(fleet.folder)
+        fleet.start_workers()
+        fleet.wait_until(lambda: recorder.passes.count(fleet.folder) >= count, timeout=30 + count / 1000)
+        time.sleep(3)  # A revived copy would have come by now.
+        passes = recorder.passes.read(fleet.folder)
+        runs, times = Counter(number for number, _ in passes), [at for _, at in passes]
+        return {
+            Measure(f"{prefix}: registered in", "s", target=10): ended - began,
+            Measure(f"{prefix}: all run in", "s"): max(times) - min(times) if len(runs) == count else math.inf,
+            Measure(f"{prefix}: not run exactly once", "chains", target=0): count - list(runs.values()).count(1),
+        }
+
+    return _repeat(plan, plan.count or 100_000, run, compared=False, app="one_offs")
+
+
+def _repeat(
+    plan: Plan, chains: int, run: Callable[[Fleet], Readings], *, compared: bool = True, app: str = "ours"
+) -> Iterator[Figure]:
+    for contender in plan.among(OURS_REDIS, OURS_POSTGRES, compared=compared):
         runs = []
         for _ in range(plan.repeats):
             half_an_hour_off = (datetime.now(UTC).minute + 30) % 60
-            # The proxy is there to count the workers' calls.
-            load = Load(chains=chains, period=3600, cron=f"{half_an_hour_off} * * * *", backend_latency=0)
-            with Fleet(contender, load) as fleet:
+            # The proxy is there to count an idle worker's calls.
+            latency = 0 if app == "ours" else None
+            load = Load(chains=chains, period=3600, cron=f"{half_an_hour_off} * * * *", backend_latency=latency)
+            with Fleet(contender.running(app), load) as fleet:
                 runs.append(run(fleet))
         for measure in runs[0]:
             yield Figure(measure, contender.name, [readings[measure] for readings in runs])
@@ -55,7 +92,7 @@ def _register_boot_and_idle(fleet: Fleet) -> Readings:
     requests = fleet.proxy.requests
     time.sleep(IDLE_SECONDS)
     calls = (fleet.proxy.requests - requests) / IDLE_SECONDS / PROCESSES
-    memory = max(psutil.Process(pid).memory_info().rss for pid in fleet.worker_pids) / 1e6
+    memory = fleet.worker_memory()
 
     prefix = f"{fleet.load.chains:,} hourly chains"
     return {
@@ -68,9 +105,10 @@ def _register_boot_and_idle(fleet: Fleet) -> Readings:
 
 
 def _time_commands(fleet: Fleet, *, target: float) -> Readings:
-    readings = {}
-    for command in "status", "check":
-        began = time.perf_counter()
-        fleet.run(python("dramatiq_recurring", "--backend", fleet.load.backend_url, command))
-        readings[Measure(f"`{command}` at {fleet.load.chains:,} chains", "s", target)] = time.perf_counter() - began
-    return readings
+    return _time_command(fleet, "status", target=target) | _time_command(fleet, "check", target=target)
+
+
+def _time_command(fleet: Fleet, line: str, *, target: float) -> Readings:
+    began = time.perf_counter()
+    fleet.run(python("dramatiq_recurring", "--backend", fleet.load.backend_url, *line.split()))
+    return {Measure(f"`{line}` at {fleet.load.chains:,} chains", "s", target): time.perf_counter() - began}

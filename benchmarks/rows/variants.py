@@ -24,9 +24,9 @@ VARIANTS = {
 
 
 def other_workloads(plan: Plan) -> Iterator[Figure]:
-    for contender in plan.among(OURS_REDIS):
-        for title, usual in VARIANTS.items():
-            for load in usual, replace(usual, chains=usual.chains * 10):
+    for title, usual in VARIANTS.items():
+        for load in usual, replace(usual, chains=usual.chains * 10):
+            for contender in plan.among(OURS_REDIS):
                 windows = _watch(contender, load, plan)
                 cpu = statistics.median(window.worker_cpu for window in windows)
                 measure = Measure(f"p99 lateness, {load.chains:,} {title}", "ms")
