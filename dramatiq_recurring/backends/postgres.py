@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from ..errors import BackendError
-from .base import BATCH_BYTES, DEFAULT_NAMESPACE, Backend, Beacon, Identity, Row, Write
+from .base import BATCH_BYTES, DEFAULT_NAMESPACE, Backend, Beacon, Identity, Rejected, Row, Write
 from .postgres_link import FORBIDDEN, Link, Refusal
 
 if TYPE_CHECKING:
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 _NO_TABLES = {"42P01", "42883"}  # undefined_table, undefined_function
 _RACES = {"23505", "40001", "40P01"}  # unique_violation, serialization_failure, deadlock_detected
+# The classes data_exception, integrity_constraint_violation and program_limit_exceeded, and a trigger's exception.
+_BAD_DATA = ("22", "23", "54", "P0001")
 _PAGE = 10_000
 
 _RUN = "(extract(epoch FROM pg_postmaster_start_time()) * 1000000)::bigint::text"
@@ -97,6 +99,8 @@ class PostgresBackend(Backend):
                 self._create_tables()
                 return self.commit(version, changes, run)
             if refusal.code not in _RACES:
+                if refusal.code.startswith(_BAD_DATA):
+                    raise Rejected(str(refusal)) from refusal
                 raise
             return int(self._link.query(_NOW)[0][0]), [False] * len(changes)
         refused = set(msgspec.json.decode(refusals))

@@ -31,6 +31,8 @@ _SETTINGS: dict[str, Any] = {
     "client_encoding": "UTF8",
     "fallback_application_name": _POOL_NAME,
 }
+#: Seconds by which the server gives up on a statement before we do. Waiting for a lock, it wouldn't notice us go.
+_MARGIN = 0.2
 # Only Postgres 14 and later have the setting.
 _STAY = "SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'idle_session_timeout'"
 _URL_FORM = (
@@ -79,7 +81,8 @@ class Link:
                         connection.close()
                     raise
                 finally:
-                    if connection.pgconn.transaction_status != pq.TransactionStatus.IDLE:
+                    session = connection.pgconn
+                    if session.transaction_status != pq.TransactionStatus.IDLE or session.pipeline_status:
                         connection.close()
                     pool.putconn(connection)
         except PoolTimeout as error:
@@ -187,19 +190,30 @@ def _still_open(connection: pq.abc.PGconn) -> bool:
 
 def _execute(connection: pq.abc.PGconn, sql: str, params: tuple[str | bytes, ...], deadline: float) -> pq.abc.PGresult:
     """Goes below psycopg's cursors, which would wait for ever on a server that has stopped answering."""
+    allowed = max(deadline - time.monotonic() - _MARGIN, _MARGIN)
+    deadline = time.monotonic() + allowed + _MARGIN
+    give_up = b"SELECT set_config('statement_timeout', '%d', true)" % (allowed * 1000)
     if params:
+        # One round trip and one transaction, so the setting is gone before a pooler lends the session to another.
+        connection.enter_pipeline_mode()
+        connection.send_query_params(give_up, None)
         connection.send_query_params(sql.encode(), [p.encode() if isinstance(p, str) else p for p in params])
+        connection.pipeline_sync()
     else:
-        connection.send_query(sql.encode())
+        connection.send_query(give_up + b";" + sql.encode())
     results: list[pq.abc.PGresult] = []
     with selectors.DefaultSelector() as selector:
         selector.register(connection.socket, selectors.EVENT_READ)
         while True:
             unsent = connection.flush()
             while not unsent and not connection.is_busy():
-                if (result := connection.get_result()) is None:
-                    return results[-1]
-                results.append(result)
+                result = connection.get_result()
+                if result is not None and result.status != pq.ExecStatus.PIPELINE_SYNC:
+                    results.append(result)
+                elif result is not None or not params or connection.status == pq.ConnStatus.BAD:
+                    if result is not None:
+                        connection.exit_pipeline_mode()
+                    return next((each for each in results if each.status == pq.ExecStatus.FATAL_ERROR), results[-1])
             selector.modify(connection.socket, selectors.EVENT_READ | (selectors.EVENT_WRITE if unsent else 0))
             if not selector.select(max(deadline - time.monotonic(), 0)):
                 raise BackendError(f"Postgres: no answer within {TIMEOUT:g} s")

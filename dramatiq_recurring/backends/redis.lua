@@ -105,7 +105,8 @@ function commands.commit(version, changes, run)
   in_chunks("HDEL", records, deleted)
   in_chunks("ZREM", index, unindexed)
   in_chunks("ZADD", index, indexed)
-  for _, write in ipairs(noted) do redis.call("HSET", history .. write[1], write[5], write[6]) end
+  -- The records are written by now, so a history key of the wrong type must not fail the batch.
+  for _, write in ipairs(noted) do redis.pcall("HSET", history .. write[1], write[5], write[6]) end
   for _, key in ipairs(deleted) do redis.call("DEL", history .. key) end
   return table.concat(made)
 end

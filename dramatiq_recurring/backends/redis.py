@@ -25,7 +25,7 @@ except ImportError as error:
 
 _SCRIPT = files(__package__).joinpath("redis.lua").read_text()
 # What redis-py adds to a pool's settings for that pool alone.
-_POOL_STATE = ("connection_pool", "maint_notifications", "orig_", "himport_registry")
+_POOL_STATE = ("connection_pool", "maint_notifications_pool_handler", "oss_cluster_", "orig_", "himport_registry")
 
 
 class RedisBackend(Backend):
@@ -124,7 +124,8 @@ class RedisBackend(Backend):
         try:
             yield
         except (redis.RedisError, OSError) as error:
-            if isinstance(error, redis.ReadOnlyError):
+            # Redis 6 puts the error of a command in a script inside one of its own.
+            if isinstance(error, redis.ReadOnlyError) or "-READONLY " in str(error):
                 # After a failover the same address may lead to the new primary, but only for new connections.
                 self.close()
             raise BackendError(f"Redis: {error}") from error
@@ -156,6 +157,9 @@ def _with_our_timeouts(pool: redis.ConnectionPool) -> redis.ConnectionPool:
         "retry": Retry(NoBackoff(), 0),
         "decode_responses": False,
     }
+    if hasattr(pool, "maint_notifications_enabled") and not pool.maint_notifications_enabled():
+        # A pool doesn't keep a configuration that turns them off, and the default turns them on.
+        settings["maint_notifications_config"] = redis.maint_notifications.MaintNotificationsConfig(enabled=False)
     if isinstance(pool, SentinelConnectionPool):
         # Every new connection first asks the sentinels, so they need timeouts too.
         manager = copy.copy(pool.sentinel_manager)

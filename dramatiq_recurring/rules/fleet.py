@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import combinations
 
 from msgspec.structs import replace
 
@@ -12,6 +13,10 @@ from .units import MINUTE, SECOND
 
 #: A manifest counts as live this long after an announcement. Workers renew it when a third of that has gone.
 LIVE_FOR = 15 * SECOND
+#: Stands for a fleet record that a later release has written. Nothing is known of it, and it is never written.
+UNKNOWN = Fleet(born=-1)
+#: A smaller step of the clock only makes a few passes late.
+_SMALL_STEP = 10 * SECOND
 
 
 def live(fleet: Fleet | None, now: int) -> list[str]:
@@ -22,7 +27,7 @@ def live(fleet: Fleet | None, now: int) -> list[str]:
 
 def needs_announcing(fleet: Fleet | None, digest: str, now: int) -> bool:
     liveness = fleet.manifests.get(digest) if fleet else None
-    return liveness is None or liveness.until - now < LIVE_FOR * 2 // 3
+    return fleet is not UNKNOWN and (liveness is None or liveness.until - now < LIVE_FOR * 2 // 3)
 
 
 def forgotten(fleet: Fleet | None, now: int) -> list[str]:
@@ -37,18 +42,44 @@ def announce(fleet: Fleet, digest: str, since: int, now: int, forget: list[str])
     return replace(fleet, manifests={**manifests, digest: Liveness(since, now + LIVE_FOR)})
 
 
+def clock_behind(fleet: Fleet | None, now: int) -> int:
+    """The time of the latest announcement if the clock has since stepped back behind it, or else 0."""
+    latest = max((p.until - LIVE_FOR for p in fleet.manifests.values()), default=0) if fleet else 0
+    return latest if latest > now + _SMALL_STEP else 0
+
+
+def clash(fleet: Fleet | None, manifests: Mapping[str, Manifest], now: int) -> tuple[str, str, str] | None:
+    """A chain that two apps both declare, each on a queue that the other has never heard of, and those queues."""
+    if fleet is None or len(manifests) < 2:
+        return None
+    alive = [(fleet.manifests[digest], manifests[digest]) for digest in live(fleet, now) if digest in manifests]
+    for (newer, one), (older, other) in combinations(alive, 2):
+        # A manifest stays live for a while after its last worker, so each must have been announced since they met.
+        if min(newer.until, older.until) - LIVE_FOR <= newer.since:
+            continue
+        if set(one.queues) <= set(other.queues) or set(other.queues) <= set(one.queues):
+            continue
+        for name in sorted(one.homes.keys() & other.homes.keys()):
+            if one.homes[name] not in other.queues and other.homes[name] not in one.queues:
+                return name, one.homes[name], other.homes[name]
+    return None
+
+
 class Declarations:
     """What the live manifests say together. For each chain, the latest manifest that declares it wins."""
 
     def __init__(self, fleet: Fleet | None, manifests: Mapping[str, Manifest], now: int) -> None:
         self.specs: dict[str, str] = {}
         self.actors: set[str] = set()
+        self._known = fleet is not UNKNOWN
         for digest in reversed(live(fleet, now)):
             if manifest := manifests.get(digest):
                 self.specs.update(manifest.chains)
                 self.actors.update(manifest.actors)
 
     def orphaned(self, chain: Chain) -> bool:
+        if not self._known:
+            return False
         if chain.spec.run_time:
             return chain.spec.steps[0].actor not in self.actors
         return chain.name not in self.specs

@@ -6,6 +6,9 @@ from msgspec import field
 
 from .frozen import Frozen
 
+SERVER_KEY = "server"
+PROCESS_PREFIX = "worker:"
+
 
 class Liveness(Frozen, frozen=True):
     since: int
@@ -26,12 +29,19 @@ class Manifest(Frozen, frozen=True):
 
     chains: dict[str, str]
     actors: tuple[str, ...]
+    #: The queues of all the app's actors, and the queue of each chain. They tell two apps from two versions of one.
+    queues: tuple[str, ...] = ()
+    homes: dict[str, str] = field(default_factory=dict)
 
 
 class Server(Frozen, frozen=True):
     """The server that the data was last compared with."""
 
     run: str
+    lineage: str = ""
+    #: When the data was last found on a server that may have lost some, and when a worker last proved a loss.
+    changed_at: int = 0
+    lost_at: int = 0
 
 
 class Process(Frozen, frozen=True):
@@ -39,3 +49,7 @@ class Process(Frozen, frozen=True):
 
     started: int
     seen: int
+    threads: int = 0
+    queues: tuple[str, ...] = ()
+    #: Passes that it was running.
+    running: int = 0

@@ -91,21 +91,5 @@ def take(record: Record, token: int, hold: Hold, name: str, now: int) -> Record:
     return replace(record, token=token, hold=hold, waiters=record.waiters and _without(record, name, now))
 
 
-def restore(stored: Record, known: Record, now: int) -> Record:
-    """Put back what a worker knew of a record, unless the backend has something as new."""
-    if known.chain is None and known.hold is None:
-        return stored
-    if stored.chain is not None and rank(stored) >= rank(known):
-        return stored
-    # Its holder gets a whole lease to find the backend again.
-    hold = known.hold and replace(known.hold, expires=now + known.hold.ttl)
-    return replace(known, hold=hold, chain=known.chain and chains.unsent(known.chain, now))
-
-
-def rank(record: Record) -> tuple[int, bool]:
-    """Orders two copies of a record by how far the chain had come."""
-    return record.token, record.hold is None
-
-
 def _without(record: Record, name: str, now: int) -> tuple[Waiter, ...]:
     return tuple(waiter for waiter in record.waiters if waiter.name != name and waiter.until > now)

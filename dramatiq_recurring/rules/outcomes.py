@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from . import chains, grid, history
+from . import chains, grid
 from .frozen import Frozen
 from .records import Backfill, Cause, Chain, Entry, Hold, Outcome, Record, Run, StepState
 
@@ -25,10 +25,6 @@ class Ending(Frozen, frozen=True):
     next_in: int | None = None
     #: From `history.format_traceback`.
     traceback: str = ""
-
-
-def history_slot(chain: Chain) -> int:
-    return history.slot(chain, chain.last) if chain.last else 0
 
 
 def held_run(chain: Chain, hold: Hold) -> Run | None:

@@ -1,41 +1,55 @@
-"""Keeps the backend in step with what this worker declares: at boot, through deploys, and after a loss of data."""
+"""Keeps the backend in step with this worker: what it declares, that it lives, and what it knew before a rollback."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from msgspec.structs import replace
 
 from .. import telemetry
-from ..backends.store import Apply, Edit, Store, partition
+from ..backends.findings import known_findings, read_manifests
+from ..backends.store import BATCH, Apply, Edit, Store
+from ..backends.writes import PAUSES, PROCESSES, partition
 from ..declaring.catalog import Plan
-from ..rules import chains, fleet, leases, records
-from ..rules.fleet_records import Fleet, Manifest
+from ..errors import BackendError
+from ..rules import chains, fleet, records
+from ..rules.fleet_records import PROCESS_PREFIX, SERVER_KEY, Fleet, Manifest, Process, Server
 from ..rules.records import BLANK, FLEET_KEY, MANIFEST_PREFIX, Chain, Record, chain_key
-from ..rules.units import SECOND
+from ..rules.units import MINUTE, SECOND
 from .context import Context
 from .loop import logger
 
 #: How often declared chains are read again though nothing seems to have changed.
 _RECHECK = 30 * SECOND
+#: A process's record is written with an announcement after the first of these, and alone after the second.
+_REFRESH, _REFRESH_ALONE = 4 * SECOND, 10 * SECOND
+_PROCESS_KEPT = 10 * MINUTE
+#: A pause stays in the index this long, so that every worker reads it.
+_PAUSE_SHOWN = 2 * SECOND
+#: Records edited at a time. Each may hold a great deal of state, and an edit keeps it.
+_CHUNK = 100
 
 
 class Announcer:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._store = context.store
-        #: The parts of the index that hold what this worker can run.
+        #: The parts of the index that hold what this worker can run, and what it must hear of.
         self.partitions: list[str] = []
         self.declarations = fleet.Declarations(None, {}, 0)
         self._plan: Plan | None = None
         self._manifest = Manifest({}, ())
         self._digest = ""
-        self._since = 0
         self._manifests: dict[str, Manifest] = {}
-        self._live: list[str] = []
+        self._live: list[str] | None = None
         self._checked_at: int | None = None
-        self._restored_from = 0
+        self._since = self._started = self._described_at = self._pruned_at = self._restored_from = 0
+        self._left = False
+        self._key = PROCESS_PREFIX + records.escape(context.worker)
+        #: The findings that have been logged and still hold, and when each began.
+        self._reported: dict[str, int] = {}
 
     def step(self) -> None:
         """Makes no call to the backend unless something is to be done."""
@@ -44,80 +58,164 @@ class Announcer:
         if plan is not self._plan:
             store.read(())
             self._adopt(plan)
-        now = context.clock.now()
+        now, emptied_at = context.clock.now(), store.emptied_at
         self.announce(now)
         live = fleet.live(store.fleet.record.fleet, now)
         if live != self._live:
             self._read_manifests(live, now)
-        if self._checked_at is None or now - self._checked_at > _RECHECK or store.emptied_at > self._restored_from:
+        # The backend's clock may step back, so here and below any change of time counts.
+        if self._checked_at is None or abs(now - self._checked_at) > _RECHECK or emptied_at != self._restored_from:
             self._reconcile(plan)
-            self._checked_at = now
+            self._checked_at, self._restored_from = now, emptied_at
+        self._put_back()
+        self._take_in_pauses(now)
+        self._prune(now)
+        self._record_server()
+        self._report()
 
     def watched(self) -> tuple[int, Iterable[Chain]]:
         return self._context.clock.now(), [
             record.chain for record in tuple(self._store.watched.values()) if record.chain
         ]
 
+    def announce(self, now: int) -> None:
+        """Say that this manifest and this process are alive, if it is time to."""
+        store = self._store
+        known = store.fleet.record.fleet
+        if known is not None and self._digest in known.manifests:
+            self._since = known.manifests[self._digest].since
+        edits: list[Edit] = []
+        if announcing := fleet.needs_announcing(known, self._digest, now):
+            joining = known is None or self._digest not in known.manifests
+            manifest, self._since = self._manifest if joining else None, self._since or now
+            edits.append(_Announce(store, self._digest, self._since, manifest, fleet.forgotten(known, now)))
+        if describing := abs(now - self._described_at) >= (_REFRESH if announcing else _REFRESH_ALONE):
+            edits.append(Apply(self._key, self._describe))
+        store.update(edits)
+        if describing:
+            self._described_at = now
+        if announcing and edits[0].seen and not edits[0].unreadable:
+            store.fleet = edits[0].seen[0]
+
+    def leave(self) -> None:
+        """Delete this process's record. If the backend is away, another worker does so later."""
+        self._left = True
+        with suppress(BackendError):
+            self._store.update([Apply(self._key, self._describe)])
+
+    def _describe(self, record: Record, now: int) -> Record:
+        if self._left:
+            return BLANK
+        context, self._started = self._context, self._started or now
+        queues = tuple(filter(context.consumes, self._manifest.queues))
+        threads, running = getattr(context, "threads", 0), len(getattr(context, "running", ()))
+        return replace(BLANK, process=Process(self._started, now, threads, queues, running))
+
     def _adopt(self, plan: Plan) -> None:
         actors = sorted(name for name, actor in plan.actors.items() if self._context.consumes(actor.queue_name))
         declared = plan.declared_steps()
-        self.partitions = [partition(name, True) for name in actors] + [
-            partition(name, False) for name in actors if name in declared
+        self.partitions = [
+            *(partition(name, True) for name in actors),
+            *(partition(name, False) for name in actors if name in declared),
+            PAUSES,
         ]
-        self._manifest = Manifest({name: records.digest(spec) for name, spec in plan.specs.items()}, tuple(actors))
+        self._manifest = Manifest(
+            {name: records.digest(spec) for name, spec in plan.specs.items()},
+            tuple(actors),
+            tuple(sorted({actor.queue_name for actor in plan.actors.values()})),
+            {name: plan.actors[spec.steps[0].actor].queue_name for name, spec in plan.specs.items()},
+        )
         self._digest = records.digest(self._manifest)
         for name in plan.specs:
             self._store.watched.setdefault(chain_key(name), BLANK)
-        self._plan, self._checked_at, self._since = plan, None, 0
-
-    def announce(self, now: int) -> None:
-        known = self._store.fleet.record.fleet
-        if known is not None and self._digest in known.manifests:
-            self._since = known.manifests[self._digest].since
-        if not fleet.needs_announcing(known, self._digest, now):
-            return
-        joining = known is None or self._digest not in known.manifests
-        manifest, self._since = self._manifest if joining else None, self._since or now
-        edit = _Announce(self._store, self._digest, self._since, manifest, fleet.forgotten(known, now))
-        self._store.update([edit])
-        assert edit.seen is not None
-        self._store.fleet = edit.seen[0]
+        self._plan, self._checked_at, self._live, self._since = plan, None, None, 0
 
     def _read_manifests(self, live: list[str], now: int) -> None:
         manifests = {digest: self._manifests[digest] for digest in live if digest in self._manifests}
         manifests[self._digest] = self._manifest
-        if unknown := [MANIFEST_PREFIX + digest for digest in live if digest not in manifests]:
-            for key, snapshot in self._store.read(unknown).items():
-                if snapshot.record.manifest is not None:
-                    manifests[key.removeprefix(MANIFEST_PREFIX)] = snapshot.record.manifest
+        manifests |= read_manifests(self._store, [digest for digest in live if digest not in manifests])
         self.declarations = fleet.Declarations(self._store.fleet.record.fleet, manifests, now)
         self._manifests, self._live, self._checked_at = manifests, live, None
 
     def _reconcile(self, plan: Plan) -> None:
-        emptied_at = self._store.emptied_at
-        edits = [Apply(chain_key(name), partial(self._declare, plan, name)) for name in plan.specs]
-        self._store.update(edits)
-        for edit in edits:
-            if edit.unreadable is not None:
-                self._context.report_unreadable(*edit.unreadable)
+        self._update(Apply(chain_key(name), partial(self._declare, plan, name), reread=True) for name in plan.specs)
         if self._checked_at is None:
             for chain in {chain.spec.steps: chain for chain in self.watched()[1]}.values():
                 telemetry.announced(chain)
-        if emptied_at > self._restored_from:
-            # Once for each loss, and not for one that is long past.
-            if self._restored_from + _RECHECK < emptied_at > self._context.clock.now() - _RECHECK:
-                logger.warning("The backend lost its data. Declared chains are restored, and resume after one lease.")
-            self._restored_from = emptied_at
 
     def _declare(self, plan: Plan, name: str, record: Record, now: int) -> Record:
-        if self._store.emptied_at > self._restored_from:
-            record = leases.restore(record, self._store.watched[chain_key(name)], now)
         if record.chain is None or self.declarations.specs.get(name) == self._manifest.chains[name]:
             record = chains.adopt(record, name, plan.specs[name], now)
         chain = record.chain
         if chain is not None and chain.attend_at is None and chains.upcoming(chain) and not chains.running(record):
             return replace(record, chain=chains.unsent(chain, now))
         return record
+
+    def _put_back(self) -> None:
+        """Any edit puts back a later copy of its record, even one that changes nothing."""
+        if earlier := self._store.continuity.earlier:
+            self._update(Apply(key, lambda record, now: record) for key in tuple(earlier))
+
+    def _take_in_pauses(self, now: int) -> None:
+        """Writing a record again takes it out of the index of pauses."""
+        if pauses := self._store.pauses:
+            crowded = len(pauses) >= _CHUNK
+            read = [key for key, at in pauses.copy().items() if crowded or abs(now - at) >= _PAUSE_SHOWN]
+            self._update(Apply(key, _rewrite) for key in read)
+            # Those that are left are found by the next read, unless another worker has taken them out.
+            pauses.clear()
+
+    def _prune(self, now: int) -> None:
+        def drop(record: Record, now: int) -> Record:
+            return BLANK if record.process is not None and record.process.seen <= now - _PROCESS_KEPT else record
+
+        if abs(now - self._pruned_at) >= _PROCESS_KEPT // 10:
+            found = self._store.read((), [PROCESSES], BATCH, _PROCESS_KEPT)
+            self._update(Apply(key, drop) for key, snapshot in found.items() if snapshot.record.process)
+            self._pruned_at = now
+
+    def _record_server(self) -> None:
+        """Tell other processes which server the data has been compared with, and what came of it."""
+        store, continuity = self._store, self._store.continuity
+
+        def compared(record: Record, now: int) -> Record:
+            # A role that may not ask for the server's run leaves it to those that may.
+            source = continuity.server if continuity.server.run or record.server is None else record.server
+            server = Server(source.run, source.lineage, continuity.emptied_at, continuity.lost_at)
+            return record if record.server == server else replace(BLANK, server=server)
+
+        if not store.server.unreadable and compared(store.server.record, 0) is not store.server.record:
+            # The read before the write brings the store up to date with what others have recorded.
+            store.update([edit := Apply(SERVER_KEY, compared, reread=True)])
+            store.server = edit.seen[0] if edit.seen else store.server
+
+    def _report(self) -> None:
+        continuity, reported = self._store.continuity, {}
+        for finding in known_findings(self._store, self._manifests):
+            kind = finding.kind
+            began = {"rollback": continuity.lost_at, "server_change": continuity.emptied_at}.get(kind, self._started)
+            # Once for each event, though workers notice it at different times, and not for one that is long past.
+            before = self._reported.get(kind, self._started - 2 * _RECHECK)
+            reported[kind] = began if began > before + _RECHECK else before
+            if reported[kind] != before:
+                logger.warning("%s", finding.message)
+                telemetry.incident(kind)
+        self._reported = reported
+        while self._store.incidents:
+            telemetry.incident(self._store.incidents.popleft())
+
+    def _update(self, edits: Iterable[Edit]) -> None:
+        pending = list(edits)
+        while chunk := pending[:_CHUNK]:
+            del pending[:_CHUNK]
+            self._store.update(chunk)
+            for edit in chunk:
+                if edit.unreadable is not None:
+                    self._context.report_unreadable(*edit.unreadable)
+
+
+def _rewrite(record: Record, now: int) -> Record:
+    return replace(record) if record.chain else record
 
 
 class _Announce(Edit):

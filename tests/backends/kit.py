@@ -5,6 +5,8 @@ from contextlib import suppress
 import psycopg
 
 from dramatiq_recurring import BackendError
+from dramatiq_recurring.backends.findings import findings
+from dramatiq_recurring.backends.store import Store
 from tests.fleet import wait_until
 
 
@@ -26,3 +28,12 @@ def eventually(call):
             return [call()]
 
     return wait_until(attempt, 30)[0]
+
+
+def found(world):
+    """What a command that has just started finds: whether each kind needs a person."""
+    return {finding.kind: finding.needs_person for finding in findings(Store(world.backend, world.clock.source))}
+
+
+def warnings(caplog, words):
+    return [record.getMessage() for record in caplog.records if record.levelno >= 30 and words in record.getMessage()]

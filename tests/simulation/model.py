@@ -71,7 +71,7 @@ class Model:
             if mark.get("state") and mark["state"] != self._states.get((name, step)):
                 self._states[name, step] = mark["state"]
                 self._require_holder(self.bodies[int(mark["state"])], "saved its state")
-        if write.entry and (entry := json.loads(write.entry))["outcome"] == "succeeded":
+        if write.entry and (entry := json.loads(write.entry)).get("outcome") == "succeeded":
             body = self._by_start.get((entry["worker"], name, entry["started"]))
             self._require(body and body.succeeded, f"false success: no body did {entry}")
             self._require_holder(body, "recorded a success")

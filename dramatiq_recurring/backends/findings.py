@@ -1,0 +1,86 @@
+"""What is wrong with a backend or a fleet, rather than with one chain."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from ..rules import fleet
+from ..rules.fleet_records import Manifest
+from ..rules.records import MANIFEST_PREFIX
+from ..rules.units import MINUTE, SECOND, to_datetime
+from .store import Store
+
+_SHOWN_FOR = 60 * MINUTE
+
+
+@dataclass(frozen=True)
+class Finding:
+    #: One of rollback, server_change, clash, clock_step, no_persistence and newer_record.
+    kind: str
+    message: str
+    #: False for a note.
+    needs_person: bool
+
+
+def findings(store: Store) -> list[Finding]:
+    """Ask the backend, and give what it shows."""
+    store.read(())
+    return list(known_findings(store, read_manifests(store, fleet.live(store.fleet.record.fleet, store.clock.now()))))
+
+
+def read_manifests(store: Store, digests: list[str]) -> dict[str, Manifest]:
+    found = store.read([MANIFEST_PREFIX + digest for digest in digests]) if digests else {}
+    return {key.removeprefix(MANIFEST_PREFIX): s.record.manifest for key, s in found.items() if s.record.manifest}
+
+
+def known_findings(store: Store, manifests: Mapping[str, Manifest]) -> Iterator[Finding]:
+    """What the store's latest read shows. Makes no call."""
+    now, current, continuity = store.clock.now(), store.fleet.record.fleet, store.continuity
+    if continuity.lost_at and now < continuity.lost_at + _SHOWN_FOR:
+        yield Finding(
+            "rollback",
+            f"The backend lost its data or went back in time, as found at {_time(continuity.lost_at)}. Live workers"
+            " put back what they knew, and chains resume after one lease. Check recent pauses and run-time chains.",
+            True,
+        )
+    elif continuity.emptied_at and now < continuity.emptied_at + _SHOWN_FOR:
+        yield Finding(
+            "server_change",
+            f"The backend's server restarted or was replaced, as found at {_time(continuity.emptied_at)}. No worker"
+            " knows of anything that it lost, and chains resume after one lease.",
+            False,
+        )
+    if clash := fleet.clash(current, manifests, now):
+        name, one, other = clash
+        yield Finding(
+            "clash",
+            f"Two apps declare a chain named {name!r}, on the queues {one!r} and {other!r}, and each pass goes to only"
+            " one of them. Give each app its own namespace: Recurring(namespace=...).",
+            True,
+        )
+    if until := fleet.clock_behind(current, now):
+        yield Finding(
+            "clock_step",
+            f"The backend's clock has stepped back by {(until - now) // SECOND} s or more. So that nothing runs twice,"
+            f" chains wait until it reads {_time(until)} again.",
+            True,
+        )
+    if not continuity.server.durable:
+        yield Finding(
+            "no_persistence",
+            "Redis has no persistence. If it restarts while no worker is up, jobs can run again, and pauses, state and"
+            " run-time chains are lost. Set `appendonly yes`.",
+            False,
+        )
+    if store.fleet.unreadable:
+        yield Finding(
+            "newer_record",
+            f"The fleet record is left alone, because {store.fleet.unreadable}. Chains go on, but this release can't"
+            " change their declarations.",
+            False,
+        )
+
+
+def _time(instant: int) -> str:
+    return f"{to_datetime(instant):%Y-%m-%d %H:%M:%S} UTC"

@@ -1,0 +1,41 @@
+"""What is sent to a backend to store a record: its data, its place in the index, and any entry for its history."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from msgspec.structs import replace
+
+from ..rules import chains, encoding, history
+from ..rules.records import BLANK, LEASE_PREFIX, Record, escape
+from .base import Write
+from .cache import Snapshot
+
+#: The partition of live processes, by when each was last heard from.
+PROCESSES = "processes"
+#: The partition of chains that have just been paused. Nothing else would lead a worker to read them.
+PAUSES = "pauses"
+
+
+@lru_cache(maxsize=4096)
+def partition(actor: str, run_time: bool) -> str:
+    """Chains are indexed by what a worker needs in order to run them."""
+    return ("stored:" if run_time else "declared:") + escape(actor)
+
+
+def prepare(key: str, old: Snapshot, record: Record) -> tuple[Write, Record]:
+    """The write that puts `record` in the place of `old`, and the record as it will be read back."""
+    chain = record.chain
+    if chain is None:
+        if record.process is not None:
+            return Write(key, old.version, encoding.encode(record), PROCESSES, record.process.seen), record
+        # A shared lease stays for the sake of its token; a removed chain goes once its last pass has ended.
+        if key.startswith(LEASE_PREFIX) or replace(record, token=0, revision=0, paused_at=0) != BLANK:
+            return Write(key, old.version, encoding.encode(record)), record
+        return Write(key, old.version, ""), BLANK
+    if attention := chains.attention(record):
+        where, at = partition(attention[1], chain.spec.run_time), attention[0]
+    else:
+        where, at = (PAUSES, record.paused_at) if record.paused_at > old.record.paused_at else ("", 0)
+    record, slot, entry = history.split(record, chain, old.record.chain)
+    return Write(key, old.version, encoding.encode(record), where, at, slot, encoding.to_ascii(entry)), record

@@ -1,0 +1,143 @@
+"""What is wrong with a backend or a fleet, rather than with one chain, is logged, counted and shown."""
+
+import json
+from contextlib import closing
+
+import pytest
+
+from dramatiq_recurring import current_pass, telemetry
+from dramatiq_recurring.backends import backend_for_url
+from dramatiq_recurring.backends.base import Write
+from dramatiq_recurring.backends.processes import processes
+from dramatiq_recurring.rules.units import SECOND
+from tests import servers
+from tests.world import World
+
+from .kit import found, warnings
+
+
+@pytest.fixture
+def world(backend):
+    with World(backend, handoff=True) as world:
+        yield world
+
+
+@pytest.fixture
+def incidents(monkeypatch):
+    monkeypatch.setattr(telemetry, "incident", (kinds := []).append)
+    return kinds
+
+
+def ticking(world, ran, name="tick", **options):
+    app = world.app()
+    app.actor(lambda: ran.append(world.seconds), actor_name=name, recurring="every 5s", **options)
+    return app
+
+
+@pytest.mark.parametrize(
+    ("options", "forgets"), [(("--save", ""), True), (("--save", "", "--appendonly", "yes"), False), ((), False)]
+)
+def test_a_redis_with_no_persistence_is_named_at_boot(options, forgets, caplog, incidents):
+    with (
+        servers.Redis(*options) as server,
+        closing(backend_for_url(server.url)) as backend,
+        World(backend, handoff=True) as world,
+    ):
+        world.boot(ticking(world, []))
+        world.advance("1m")
+        assert len(warnings(caplog, "no persistence")) == len(incidents) == forgets
+        assert found(world) == ({"no_persistence": False} if forgets else {})
+
+
+def test_a_clock_that_steps_back_is_reported_while_chains_wait_and_nothing_repeats(world, caplog, incidents):
+    app, passes = world.app(), []
+    app.actor(
+        lambda: passes.append((current_pass().scheduled_at, current_pass().token)),
+        actor_name="tick",
+        recurring="every 1m",
+    )
+    world.boot(app)
+    world.advance("2m")
+    world.clock.source.instant -= 3600 * SECOND
+    world.advance("50m")
+    assert len(passes) == 3 and len(warnings(caplog, "clock has stepped back")) == 1
+    assert found(world) == {"clock_step": True} and incidents == ["clock_step"]
+    world.advance("12m")
+    assert len(passes) == 5 and found(world) == {}
+    for values in zip(*passes, strict=True):
+        assert list(values) == sorted(set(values))
+
+
+def test_two_apps_that_declare_one_name_on_different_queues_are_told_to_use_namespaces(world, caplog, incidents):
+    world.boot(ticking(world, [], "cleanup", queue_name="shop"))
+    world.boot(ticking(world, [], "cleanup", queue_name="blog"))
+    world.advance("20s")
+    lines = warnings(caplog, "'cleanup'")
+    assert len(lines) == 2 and all(word in lines[0] for word in ("namespace", "'shop'", "'blog'"))
+    assert found(world) == {"clash": True} and incidents == ["clash"] * 2
+
+
+@pytest.mark.parametrize("rolling", [False, True])
+def test_a_deploy_that_moves_an_actor_to_another_queue_is_no_clash(world, caplog, rolling):
+    old, new = ticking(world, []), ticking(world, [], queue_name="slow")
+    worker = world.boot(old)
+    world.advance("20s")
+    if rolling:
+        new.actor(lambda: None, actor_name="stays")
+    else:
+        world.stop(worker)
+    world.boot(new)
+    for _ in range(6):
+        world.advance("5s")
+        assert found(world) == {}
+    assert not warnings(caplog, "")
+
+
+@pytest.mark.parametrize("data", ['{"v":2,"fleet":[]}', '{"v":1,"fleet":{"born":5,"regions":["eu"]}}'])
+def test_a_fleet_record_from_a_later_release_is_left_whole_and_stops_nothing(world, caplog, incidents, data):
+    world.boot(ticking(world, ran := []))
+    world.advance("10s")
+    [(_, version, _)] = world.backend.read(["fleet"])[1]
+    world.backend.commit("theirs", [[Write("fleet", version, data)]])
+    world.advance("50s")
+    assert world.backend.read(["fleet"])[1] == [("fleet", "theirs", data.encode())]
+    assert ran == list(range(0, 61, 5)) and world.status("tick").problems == ()
+    assert len(warnings(caplog, "")) == len(warnings(caplog, "newer")) == 1
+    assert found(world) == {"newer_record": False} and incidents == ["newer_record"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda record: record.update(region="eu"),
+        lambda record: record["chain"]["spec"]["steps"][0].update(weight=2),
+        lambda record: record["chain"]["marks"]["tick"].update(checksum="é"),
+        lambda record: record["chain"]["last"].update(outcome="deferred"),
+        lambda record: record["chain"]["spec"].update(catch_up="twice"),
+    ],
+)
+def test_a_field_or_value_from_a_later_release_is_left_whole_and_called_newer(world, caplog, change):
+    world.boot(ticking(world, []))
+    world.advance("1s")
+    [(key, version, data)] = world.backend.read(["chain:tick"])[1]
+    change(record := json.loads(data))
+    world.backend.commit("theirs", [[Write(key, version, json.dumps(record), "declared:tick", 0)]])
+    world.advance("1m")
+    assert world.backend.read([key])[1][0][1] == "theirs"
+    assert len(warnings(caplog, "newer")) == 1 and "corrupt" not in caplog.text
+
+
+def test_each_process_is_listed_until_it_leaves_or_has_long_been_silent(world):
+    store = world.control.store
+    staying, leaving, dying = (world.boot(ticking(world, []), queues=["default"]) for _ in range(3))
+    world.advance("1m")
+    listed = processes(store)
+    assert len(listed) == 3
+    assert all(p.queues == ("default",) and p.seen - p.started >= 45 * SECOND for p in listed.values())
+    leaving.engine.announcer.leave()
+    world.stop(leaving)
+    world.kill(dying)
+    assert len(processes(store)) == 2
+    world.advance("11m")
+    assert list(processes(store)) == [staying.engine.context.worker]
+    assert len(list(world.backend.scan("worker:"))) == 1
