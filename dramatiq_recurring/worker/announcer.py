@@ -13,6 +13,7 @@ from ..backends.findings import known_findings, read_manifests
 from ..backends.store import BATCH, Apply, Edit, Store
 from ..backends.writes import PAUSES, PROCESSES, partition
 from ..declaring.catalog import Plan
+from ..declaring.upkeep import Upkeep
 from ..errors import BackendError
 from ..rules import chains, fleet, records
 from ..rules.fleet_records import PROCESS_PREFIX, SERVER_KEY, Fleet, Manifest, Process, Server
@@ -21,8 +22,8 @@ from ..rules.units import MINUTE, SECOND
 from .context import Context
 from .loop import logger
 
-#: How often declared chains are read again though nothing seems to have changed.
-_RECHECK = 30 * SECOND
+#: How often declared chains are read again though nothing seems to have changed, and while one waits for its old name.
+_RECHECK, _RECHECK_RENAME = 30 * SECOND, 5 * SECOND
 #: A process's record is written with an announcement after the first of these, and alone after the second.
 _REFRESH, _REFRESH_ALONE = 4 * SECOND, 10 * SECOND
 _PROCESS_KEPT = 10 * MINUTE
@@ -36,6 +37,7 @@ class Announcer:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._store = context.store
+        self._upkeep = Upkeep(context.store)
         #: The parts of the index that hold what this worker can run, and what it must hear of.
         self.partitions: list[str] = []
         self.declarations = fleet.Declarations(None, {}, 0)
@@ -46,6 +48,7 @@ class Announcer:
         self._live: list[str] | None = None
         self._checked_at: int | None = None
         self._since = self._started = self._described_at = self._pruned_at = self._restored_from = 0
+        self._recheck = _RECHECK
         self._left = False
         self._key = PROCESS_PREFIX + records.escape(context.worker)
         #: The findings that have been logged and still hold, and when each began.
@@ -64,7 +67,7 @@ class Announcer:
         if live != self._live:
             self._read_manifests(live, now)
         # The backend's clock may step back, so here and below any change of time counts.
-        if self._checked_at is None or abs(now - self._checked_at) > _RECHECK or emptied_at != self._restored_from:
+        if self._checked_at is None or emptied_at != self._restored_from or abs(now - self._checked_at) > self._recheck:
             self._reconcile(plan)
             self._checked_at, self._restored_from = now, emptied_at
         self._put_back()
@@ -72,6 +75,7 @@ class Announcer:
         self._prune(now)
         self._record_server()
         self._report()
+        self._upkeep.step(plan, self.declarations, now)
 
     def watched(self) -> tuple[int, Iterable[Chain]]:
         return self._context.clock.now(), [
@@ -138,7 +142,10 @@ class Announcer:
         self._manifests, self._live, self._checked_at = manifests, live, None
 
     def _reconcile(self, plan: Plan) -> None:
-        self._update(Apply(chain_key(name), partial(self._declare, plan, name), reread=True) for name in plan.specs)
+        waiting = self._upkeep.rename_declared(plan, self.declarations)
+        self._recheck = _RECHECK_RENAME if waiting else _RECHECK
+        names = [name for name in plan.specs if name not in waiting]
+        self._update(Apply(chain_key(name), partial(self._declare, plan, name), reread=True) for name in names)
         if self._checked_at is None:
             for chain in {chain.spec.steps: chain for chain in self.watched()[1]}.values():
                 telemetry.announced(chain)

@@ -9,7 +9,9 @@ import redis
 from dramatiq_recurring import current_pass
 from dramatiq_recurring.backends import MemoryBackend, backend_for_url, continuity
 from dramatiq_recurring.backends.base import Write
+from dramatiq_recurring.backends.clock import Clock
 from dramatiq_recurring.backends.store import Store
+from dramatiq_recurring.backends.writes import PAUSES
 from dramatiq_recurring.operations.control import Control
 from tests import servers
 from tests.world import World
@@ -242,3 +244,35 @@ def test_a_rollback_is_noticed_by_a_role_that_may_not_ask_for_the_run(site):
                 client.restore(key, 0, value, replace=True)
             world.advance("10m")
             assert ran == [3600] and found(world) == {"rollback": True}
+
+
+def test_real_workers_repeat_nothing_after_redis_crashes_back_to_a_snapshot(make_fleet, redis_server):
+    with servers.Redis() as server, redis.Redis.from_url(server.url) as client:
+        fleet = make_fleet(redis_server.url, server.url)
+        fleet.write("""
+            set_up()
+
+            @dramatiq.actor(recurring="every 1d", lease_ttl="2s")
+            def daily():
+                note("start", state=current_pass().state)
+                wait_for("saved")
+                current_pass().save("cursor")
+
+            @dramatiq.actor(recurring="every 1d", lease_ttl="2s")
+            def other(): ...
+        """)
+        commands = [fleet.start(), fleet.start()]
+        fleet.wait_for("start")
+        client.save()
+        fleet.set("saved")
+        fleet.wait_until(lambda: fleet.outcomes("daily") == ["succeeded"])
+        Control(Store(fleet.control.store.backend, Clock())).pause("other", "unpaid")
+        # A worker takes a pause out of this index once it has read it.
+        fleet.wait_until(lambda: not fleet.control.store.backend.read((), [PAUSES], 10**17, 1)[1])
+        server.kill()
+        server.start()
+        fleet.wait_until(lambda: all("went back in time" in command.log for command in commands))
+        fleet.wait_until(lambda: [status.reason for status in fleet.control.status("other")] == ["unpaid"])
+        fleet.wait_until(lambda: fleet.outcomes("daily") == ["succeeded"])
+        fleet.control.trigger("daily")
+        assert [event.state for event in fleet.wait_for("start", 2)] == [None, "cursor"]
