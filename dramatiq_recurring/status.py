@@ -210,3 +210,18 @@ class BackfillPlan(Struct, frozen=True, gc=False):
     chain: str
     occurrences: tuple[datetime, ...]
     passes: int
+
+
+class WorkerStatus(Struct, frozen=True, gc=False):
+    """One worker process."""
+
+    #: As in `RunningPass.worker` and in history.
+    name: str
+    started_at: datetime
+    seen_at: datetime
+    #: It has missed its last announcements, so it is dead, frozen or cut off.
+    silent: bool
+    threads: int
+    queues: tuple[str, ...]
+    #: Passes that it was running when last seen.
+    running: int

@@ -32,6 +32,8 @@ class AsyncControl:
         self.activity = threaded(control.activity)
         self.matching = threaded(control.matching)
         self.upcoming = threaded(control.upcoming)
+        self.findings = threaded(control.findings)
+        self.workers = threaded(control.workers)
         self.pause = threaded(control.pause)
         self.resume = threaded(control.resume)
         self.trigger = threaded(control.trigger)

@@ -9,6 +9,8 @@ from itertools import islice
 
 from ..declaring import options, payloads
 from ..rules import chains, grid, health, outcomes, records
+from ..rules.fleet import LIVE_FOR
+from ..rules.fleet_records import Process
 from ..rules.health import Problem
 from ..rules.records import Cause, Chain, Entry, Outcome, Record, Spec
 from ..rules.terms import terms
@@ -23,6 +25,7 @@ from ..status import (
     PastPass,
     RunningPass,
     State,
+    WorkerStatus,
 )
 from . import occurrences
 
@@ -124,6 +127,11 @@ def detail(
         action(chain.action) if chain.action else None,
         tuple(to_datetime(run.occurrence) for run in chain.triggers),
     )
+
+
+def worker(name: str, process: Process, now: int) -> WorkerStatus:
+    started, seen, silent = to_datetime(process.started), to_datetime(process.seen), now - process.seen > 2 * LIVE_FOR
+    return WorkerStatus(name, started, seen, silent, process.threads, process.queues, process.running)
 
 
 def holder(lease: Record, now: int) -> str | None:

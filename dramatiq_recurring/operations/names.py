@@ -8,11 +8,12 @@ from itertools import islice
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from ..backends.findings import read_manifests
 from ..backends.store import Snapshot, Store
 from ..declaring.declarations import ActorLike, actor_name
 from ..declaring.options import suggest
 from ..errors import BackendError, ChainNotFound
-from ..rules.records import CHAIN_PREFIX, MANIFEST_PREFIX, Chain, Record, chain_key, escape
+from ..rules.records import CHAIN_PREFIX, Chain, Record, chain_key, escape
 
 #: A wrong name is compared with the declared chains and this many others. More would take longer than it is worth.
 _SAMPLE = 1000
@@ -91,8 +92,8 @@ def _matches(store: Store, pattern: str) -> Iterator[Found]:
 def _candidates(store: Store, name: str) -> Iterator[Found]:
     """Sequences are always declared, so the manifests lead to them however many run-time chains there are."""
     fleet = store.fleet.record.fleet
-    manifests = store.read([MANIFEST_PREFIX + digest for digest in (fleet.manifests if fleet else ())]).values()
-    names = {chain for snapshot in manifests if (manifest := snapshot.record.manifest) for chain in manifest.chains}
+    manifests = read_manifests(store, list(fleet.manifests if fleet else ()))
+    names = {chain for manifest in manifests.values() for chain in manifest.chains}
     declared = store.read(map(chain_key, names | {name.partition("/")[0]})).values()
     sample = (snapshot for _, snapshot in islice(store.scan(CHAIN_PREFIX), _SAMPLE))
     return (Found(snapshot, snapshot.record.chain) for snapshot in (*declared, *sample) if snapshot.record.chain)

@@ -8,14 +8,16 @@ from contextlib import suppress
 from datetime import datetime
 from itertools import islice
 
+from ..backends.findings import Finding, findings, read_manifests
+from ..backends.processes import processes
 from ..backends.store import NONSENSE, Snapshot, Store
 from ..declaring.declarations import ActorLike
 from ..declaring.options import Duration
 from ..rules import fleet, history, records
-from ..rules.records import CHAIN_PREFIX, LEASE_PREFIX, MANIFEST_PREFIX, Cause, Outcome, chain_key, escape, lease_key
+from ..rules.records import CHAIN_PREFIX, LEASE_PREFIX, Cause, Outcome, chain_key, escape, lease_key
 from ..rules.units import from_timedelta, to_datetime
 from ..schedules import parse_duration
-from ..status import Action, ChainDetail, ChainStatus, PastPass, Upcoming
+from ..status import Action, ChainDetail, ChainStatus, PastPass, Upcoming, WorkerStatus
 from . import describing, names, occurrences
 from .names import Found
 
@@ -135,6 +137,15 @@ class Reports:
             )
         return [Upcoming(name, to_datetime(at), cause) for at, name, cause in listed]
 
+    def findings(self) -> list[Finding]:
+        """What is wrong with the backend or the fleet, rather than with one chain."""
+        return findings(self.store)
+
+    def workers(self) -> list[WorkerStatus]:
+        """The worker processes, by name. One that was killed is listed as silent for ten minutes."""
+        found, now = processes(self.store), self.store.clock.now()
+        return [describing.worker(name, process, now) for name, process in found.items()]
+
     def _history(self, found: Found) -> list[records.Entry | records.Action]:
         items = history.read(found.chain, self.store.backend.history(chain_key(found.chain.name)))
         return [item for item in items if isinstance(item, records.Action) or found.step in (None, item.step)]
@@ -143,11 +154,7 @@ class Reports:
         store = self.store
         store.read(())
         current, now = store.fleet.record.fleet, store.clock.now()
-        found = store.read([MANIFEST_PREFIX + digest for digest in fleet.live(current, now)])
-        manifests = {
-            key.removeprefix(MANIFEST_PREFIX): s.record.manifest for key, s in found.items() if s.record.manifest
-        }
-        return fleet.Declarations(current, manifests, now)
+        return fleet.Declarations(current, read_manifests(store, fleet.live(current, now)), now)
 
 
 def _passes(items: Iterable[records.Entry | records.Action], *, failures: bool) -> list[PastPass]:

@@ -13,6 +13,7 @@ from opentelemetry.trace import SpanKind, StatusCode
 
 from dramatiq_recurring import current_pass, telemetry
 from dramatiq_recurring.backends import MemoryBackend
+from dramatiq_recurring.backends.store import Store
 from tests.world import World
 
 PREFIX = "dramatiq_recurring."
@@ -38,6 +39,7 @@ def collect(_reader, monkeypatch):
 
     def collect(*workers):
         monkeypatch.setattr(telemetry, "watchers", [worker.engine.announcer.watched for worker in workers])
+        monkeypatch.setattr(telemetry, "stores", [Store(w.clock.backend, w.clock.source) for w in workers])
         return Measured(_reader.get_metrics_data())
 
     collect()
@@ -291,6 +293,30 @@ def test_gauges_follow_a_chain_into_staleness_and_out(world, collect):
     assert gauges("1m") == [10, 0]
 
 
+def test_gauges_sum_run_time_chains_by_actor_and_one_worker_counts_for_all(world, collect, monkeypatch):
+    broken, app = {"a", "b"}, world.app()
+    app.actor(lambda key: key in broken and fail(), actor_name="sync", stale_after="5m", max_retries=0)
+    app.recurring.declare("sync", "every 1m", key="a", args=["a"])
+    worker = world.boot(app)
+    app.recurring.schedule_many("sync", {key: {"schedule": "every 1m", "args": [key]} for key in "bc"})
+    scans, scan = [], world.backend.scan
+    monkeypatch.setattr(world.backend, "scan", lambda prefix: scans.append(prefix) or scan(prefix))
+
+    def gauges():
+        measured = collect(worker)
+        return [point.value for name in ("last_success.age", "stale") for point in measured.points(name, chain="sync")]
+
+    world.advance("6m")
+    assert gauges() == gauges() == [360, 2]
+    assert len(scans) == 1
+    broken.remove("a")
+    world.advance("1m")
+    assert gauges() == [420, 1]
+    app.recurring.unschedule("sync", key="b")
+    world.advance("1m")
+    assert gauges() == [0, 0]
+
+
 def test_counters_start_at_zero(world, collect):
     boot(world, schedule="@yearly")
     measured = collect()
@@ -313,13 +339,14 @@ def tenants(world, spans, collect):
     worker = world.boot(app)
     app.recurring.schedule(sync, "every 1m", key="globex", warn_after="1s")
     world.advance("10m")
+    telemetry.incident("clash")
     return collect(worker)
 
 
 def test_tenant_keys_go_on_spans_and_never_on_metrics(tenants, spans):
     assert {attributes(span)["chain"] for span in spans("pass sync")} == {"sync:acme", "sync:globex"}
     values = {value for name in tenants for point in tenants.points(name) for value in point.attributes.values()}
-    assert values == {"sync", "succeeded", "failed", "lost", "skipped"}
+    assert values == {"sync", "succeeded", "failed", "lost", "skipped", "clash"}
 
 
 def test_metrics_are_the_documented_ones_and_follow_the_naming_rules(tenants):

@@ -1,0 +1,156 @@
+"""Moving a chain, pausing many, and seeing what is to come."""
+
+from datetime import timedelta
+
+import pytest
+from msgspec.structs import replace
+
+from dramatiq_recurring import ChainNotFound, at
+from dramatiq_recurring.rules import health
+from dramatiq_recurring.rules.records import Hold
+from dramatiq_recurring.rules.units import SECOND, from_datetime
+from tests import first_release
+
+from .jobs import NIGHTLY, Job, night
+
+HOUR = timedelta(hours=1)
+
+
+def test_an_override_outlasts_deploys_and_ends_on_the_latest_declaration(world):
+    job = Job(world).boot()
+    status = world.control.reschedule("job", "0 5 * * *", by="ops")
+    assert (status.next_at, status.override.declared, status.override.by) == (
+        night(0) + 3 * HOUR,
+        f"{NIGHTLY} UTC",
+        "ops",
+    )
+    world.stop(job.worker)
+    job = Job(world, "0 3 * * *").boot()
+    world.advance("1d")
+    assert world.control.reschedule("job", None).override is None
+    world.advance("1d")
+    assert job.ran == [night(0) + 3 * HOUR, night(1) + HOUR]
+
+
+def test_an_override_outlasts_scheduling_a_run_time_chain_again(quick_world):
+    job = Job(quick_world, None).boot()
+    job.recurring.schedule("job", "0 2 * * * Asia/Tokyo")
+    job.recurring.reschedule("job", "0 11 * * *")
+    job.recurring.schedule("job", "0 2 * * * Asia/Tokyo", warn_after="1m")
+    quick_world.advance("1d")
+    assert job.ran == [night(0)]
+
+
+def test_an_override_outlasts_workers_of_the_first_release_even_through_a_rollback(world):
+    job = Job(world).boot()
+    world.control.reschedule("job", "0 5 * * *")
+    first_release.rewrite(world.backend)
+    world.advance("1d")
+    world.stop(job.worker)
+    first_release.rewrite(world.backend, lambda chain: setattr(chain.spec, "schedule", f"{NIGHTLY} UTC"))
+    job.boot()
+    world.advance("1d")
+    assert job.ran == [night(0) + 3 * HOUR, night(1) + 3 * HOUR]
+
+
+def test_staleness_follows_an_override(quick_world):
+    job = Job(quick_world, stale_after="26h").boot()
+    quick_world.control.reschedule("job", "Sun 02:00")
+    quick_world.advance("5d")
+    assert quick_world.status("job").problems == ()
+    job.broken = {night(6)}
+    quick_world.advance("2d")
+    assert quick_world.status("job").problems == ("stale",)
+
+
+def test_moving_one_run_gives_way_to_the_schedule_afterwards(quick_world):
+    job = Job(quick_world).boot()
+    quick_world.control.reschedule("job", night(0) + 4 * HOUR)
+    quick_world.advance("3d")
+    assert job.ran == [night(0) + 4 * HOUR, night(1), night(2)]
+    assert quick_world.status("job").override is None
+
+
+def test_a_moved_one_off_runs_once(quick_world):
+    job = Job(quick_world, at(night(2))).boot()
+    quick_world.control.reschedule("job", night(0))
+    quick_world.advance("1d")
+    quick_world.control.reschedule("job", None)
+    quick_world.advance("3d")
+    assert job.ran == [night(0)]
+
+
+@pytest.mark.parametrize("schedule", ["2020-01-01 02:00", night(-1), "every 5", "0 25 * * *"])
+def test_a_bad_override_changes_nothing(quick_world, schedule):
+    Job(quick_world).boot()
+    before = quick_world.status("job")
+    with pytest.raises(ValueError):
+        quick_world.control.reschedule("job", schedule)
+    assert quick_world.status("job") == before
+
+
+def test_pause_and_resume_by_pattern_say_what_they_matched(world):
+    recurring = Job(world).boot().recurring
+    recurring.schedule_many("job", dict.fromkeys(["eu-1", "eu-2", "us-1", "a.c", "*"], NIGHTLY))
+    assert recurring.pause("job:eu-*", "region down") == ["job:eu-1", "job:eu-2"]
+    assert recurring.pause("job:*") == ["job:*"]
+    assert recurring.resume("*-1") == ["job:eu-1", "job:us-1"]
+    assert [status.name for status in recurring.status() if status.state == "paused"] == ["job:*", "job:eu-2"]
+    with pytest.raises(ChainNotFound, match="matches"):
+        recurring.pause("job:...*")
+
+
+def test_upcoming_lists_what_then_runs(world):
+    job = Job(world, None).boot()
+    schedules = {"cron": "0 */5 * * *", "rate": "every 7h", "delay": "after 9h", "once": night(0), "off": "@hourly"}
+    job.recurring.schedule_many("job", {key: {"schedule": each, "jitter": "9m"} for key, each in schedules.items()})
+    job.recurring.schedule("job", "@hourly", key="bounded", starts_at=night(0), ends_at=night(0) + 2 * HOUR)
+    world.control.pause("job:off")
+    coming = world.control.upcoming("1d")
+    window = world.control.upcoming("6h", "job:*", start=night(0) + 6 * HOUR)
+    statuses = world.control.status()
+    assert world.control.upcoming("1d", limit=3) == coming[:3]
+    assert len(world.control.upcoming("1d", per_chain=1)) == 5
+    world.advance("1d")
+    assert [each.at for each in coming] == job.ran
+    assert window == [each for each in coming if 6 * HOUR <= each.at - night(0) <= 12 * HOUR] != []
+    for status in statuses:
+        times, moment = [], world.start - HOUR
+        while (moment := status.due_after(moment)) and moment <= world.clock.now:
+            times.append(moment)
+        assert times == [each.at for each in coming if each.chain == status.name]
+
+
+def test_upcoming_works_with_every_worker_dead_and_shows_an_overdue_pass_once(quick_world):
+    quick_world.kill(Job(quick_world).boot().worker)
+    quick_world.advance("3d")
+    quick_world.control.trigger("job")
+    now = quick_world.clock.now
+    coming = [(each.at, each.cause) for each in quick_world.control.upcoming("1d")]
+    assert coming == [(now, "trigger"), (now, "schedule"), (night(3), "schedule")]
+
+
+def test_a_holder_that_stops_renewing_is_shown_as_running_and_silent(quick_world):
+    world = quick_world
+    world.kill(Job(world).boot().worker)
+    now = from_datetime(world.clock.now)
+    hold = Hold(
+        "w", 1, "job", now, now, 10 * SECOND, now + 120 * SECOND, now + 300 * SECOND, silent_at=now + 10 * SECOND
+    )
+    world.control._apply(world.control._select("job"), lambda record, now: replace(record, hold=hold))
+    seen = []
+    for _ in range(2):
+        world.advance("12s")
+        status = world.status("job")
+        seen.append((status.state, status.running.silent, health.Problem.SILENT_HOLDER in status.problems))
+    assert seen == [("running", False, False), ("running", True, True)]
+
+
+def test_workers_are_listed_until_they_fall_silent(quick_world):
+    dead, _ = Job(quick_world).boot(), Job(quick_world).boot()
+    quick_world.advance("1m")
+    assert [worker.silent for worker in quick_world.control.workers()] == [False, False]
+    quick_world.kill(dead.worker)
+    quick_world.advance("1m")
+    assert sorted(worker.silent for worker in quick_world.control.workers()) == [False, True]
+    assert quick_world.control.findings() == []

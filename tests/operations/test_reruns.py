@@ -1,0 +1,193 @@
+"""Running past occurrences again: one with `trigger`, or many with `backfill`."""
+
+from datetime import datetime, timedelta
+
+import pytest
+
+from dramatiq_recurring import current_pass
+from dramatiq_recurring.operations import control
+from tests import first_release
+
+from .jobs import NIGHTLY, Job, night
+
+
+def test_rerunning_the_failed_night_makes_the_chain_healthy_and_an_older_one_does_not(world):
+    job = Job(world).boot()
+    job.broken = {night(0), night(1)}
+    world.advance("2d")
+    job.broken.clear()
+    for number, problems in ((0, ("stale",)), (1, ())):
+        triggered = world.control.trigger("job", at=night(number))
+        world.advance("1s")
+        result = world.control.wait(triggered)
+        assert (result.outcome, [past.occurrence for past in result.passes]) == ("succeeded", [night(number)])
+        assert world.status("job").problems == problems
+    assert world.status("job").next_at == night(2)
+
+
+def test_a_rerun_that_succeeds_takes_the_place_of_the_pending_retry(quick_world):
+    job = Job(quick_world, max_retries=5, min_backoff="4h").boot()
+    job.broken = {night(0)}
+    quick_world.advance("3h")
+    job.broken.clear()
+    quick_world.control.trigger("job", at=night(0))
+    quick_world.advance("1d")
+    assert job.ran == [night(0), night(0), night(1)]
+
+
+@pytest.mark.parametrize(
+    ("at", "complaint"),
+    [
+        (night(-3) + timedelta(hours=1), r"The nearest are 2027-01-01T02:00:00\+00:00 and 2027-01-02T02:00:00\+00:00"),
+        (night(-1) + timedelta(hours=1), r"The nearest is 2027-01-03T02:00:00\+00:00"),
+        (night(0), "in the future"),
+        (datetime(2027, 1, 1, 2), "has no time zone"),
+        ("yesterday", "is not a datetime"),
+    ],
+)
+def test_a_time_that_is_no_past_occurrence_is_refused(quick_world, at, complaint):
+    Job(quick_world).boot()
+    with pytest.raises(ValueError, match=complaint):
+        quick_world.control.trigger("job", at=at)
+    assert quick_world.control.detail("job").triggers == ()
+
+
+@pytest.mark.parametrize("schedule", [NIGHTLY, "every 1d", "after 1d"])
+def test_a_time_copied_from_history_means_that_occurrence(quick_world, schedule):
+    job = Job(quick_world, schedule, jitter="10m").boot()
+    quick_world.advance("2d")
+    first = job.ran[0]
+    quick_world.control.trigger("job", at=first.replace(microsecond=0))
+    quick_world.advance()
+    assert first.microsecond and job.ran[-1] == first and len(job.ran) == 3
+
+
+def test_the_written_time_means_the_jittered_occurrence(quick_world):
+    job = Job(quick_world, jitter="10m").boot()
+    quick_world.advance("1d")
+    assert quick_world.control.trigger("job", at=night(-5)).occurrence == job.ran[0] - timedelta(days=5) != night(-5)
+
+
+def test_wait_gives_a_sequences_worst_outcome_or_times_out(quick_world, monkeypatch):
+    app = quick_world.app()
+    app.actor(lambda: 1 / 0, actor_name="first")
+    app.actor(lambda: None, actor_name="second")
+    app.recurring.sequence("ops", NIGHTLY, ["first", "second"])
+    quick_world.boot(app)
+    whole, step = quick_world.control.trigger("ops"), quick_world.control.trigger("second")
+    with pytest.raises(TimeoutError):
+        quick_world.control.wait(whole, "1ms")
+    monkeypatch.setattr(control.time, "sleep", lambda seconds: quick_world.advance("1s"))
+    assert quick_world.control.wait(whole).outcome == "failed"
+    assert quick_world.control.wait(step).outcome == "succeeded"
+
+
+def test_a_backfill_runs_in_order_while_the_schedule_goes_on(world):
+    job = Job(world, takes="50m").boot()
+    job.broken = {night(-4)}
+    plan = world.control.backfill("job", night(-6), night(-1), dry_run=True)
+    assert (plan.passes, world.status("job").backfill) == (5, None)
+    assert world.control.backfill("job", night(-6), night(-1), by="ops") == plan
+    world.advance("10h")
+    assert job.ran == [night(n) for n in (-6, -5, -4, 0, -3, -2)]
+    status = world.status("job")
+    progress = status.backfill
+    assert (progress.state, progress.done, progress.failures, progress.by) == ("finished", 5, (night(-4),), "ops")
+    assert status.last_success_at == night(0) + timedelta(minutes=30)
+    assert [past.cause for past in world.control.history("job")].count("backfill") == 5
+
+
+def test_a_backfill_survives_a_crash_and_a_new_schedule(world):
+    job = Job(world, max_retries=1)
+
+    def crash():
+        job.ran.append(current_pass().scheduled_at)
+        if len(job.ran) == 2:
+            assert world.status("job").running.cause == "backfill"
+            world.kill(job.worker)
+
+    job.body = crash
+    job.boot().recurring.backfill("job", night(-4), night(-1))
+    world.advance("1s")
+    after = Job(world, "0 9 * * *").boot()
+    world.advance("10m")
+    assert (job.ran, after.ran) == ([night(-4), night(-3)], [night(-3), night(-2)])
+
+
+def test_a_backfill_can_be_cancelled_or_paused(quick_world):
+    world, job = quick_world, Job(quick_world)
+    acts = {2: lambda: world.control.pause("job"), 4: lambda: world.control.cancel_backfill("job")}
+    job.body = lambda: job.ran.append(current_pass().scheduled_at) or acts.get(len(job.ran), bool)()
+    job.boot().recurring.backfill("job", night(-9), night(-1))
+    world.advance("10m")
+    assert (len(job.ran), world.status("job").backfill.state) == (2, "paused")
+    with pytest.raises(ValueError, match="in progress"):
+        world.control.backfill("job", night(-9), night(-1))
+    world.control.resume("job")
+    world.advance("1d")
+    assert job.ran == [night(n) for n in (-9, -8, -7, -6, 0)]
+    assert world.status("job").backfill.state == "cancelled"
+    assert not world.control.cancel_backfill("job")
+
+
+def test_backfilling_a_pause_leaves_nothing_to_run_twice_on_resume(quick_world):
+    job = Job(quick_world).boot()
+    quick_world.control.pause("job")
+    quick_world.advance("3d")
+    quick_world.control.backfill("job", quick_world.start, quick_world.clock.now)
+    quick_world.advance("1m")
+    quick_world.control.resume("job")
+    quick_world.advance("1d")
+    assert job.ran == [night(n) for n in range(4)]
+
+
+def test_a_chain_that_is_always_behind_shares_with_its_backfill(quick_world):
+    job = Job(quick_world, "every 1s", takes="3s")
+    job.body = lambda body=job.body: body() if len(job.ran) < 12 else quick_world.control.pause("job")
+    job.boot().recurring.backfill("job", quick_world.start - timedelta(seconds=5), quick_world.start)
+    quick_world.advance("1m")
+    assert [at < quick_world.start for at in job.ran[:10]].count(True) >= 4
+    assert [at < quick_world.start for at in job.ran[:10]].count(False) >= 4
+
+
+@pytest.mark.parametrize(("name", "steps"), [("ops", "ab"), ("b", "b")])
+def test_a_backfill_runs_a_whole_sequence_or_one_step(quick_world, name, steps):
+    app, ran = quick_world.app(), []
+    for step in "ab":
+        app.actor(lambda step=step: ran.append((current_pass().scheduled_at, step)), actor_name=step)
+    app.recurring.sequence("ops", NIGHTLY, ["a", "b"])
+    quick_world.boot(app)
+    assert quick_world.control.backfill(name, night(-3), night(-1)).passes == 2 * len(steps)
+    quick_world.advance("1m")
+    assert ran == [(night(number), step) for number in (-3, -2) for step in steps]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "start", "end", "complaint"),
+    [
+        (NIGHTLY, -3, 1, "in the future"),
+        (NIGHTLY, -2, -3, "not before the end"),
+        ("@yearly", -2, -1, "has no occurrence"),
+        ("after 1h", -2, -1, "no fixed occurrences"),
+        ("every 1s", -9000, -1, "limit of 10,000"),
+    ],
+)
+def test_a_backfill_that_makes_no_sense_is_refused(quick_world, schedule, start, end, complaint):
+    Job(quick_world, schedule).boot()
+    with pytest.raises(ValueError, match=complaint):
+        quick_world.control.backfill("job", night(start), night(end))
+    assert quick_world.status("job").backfill is None
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_backfill_outlasts_workers_of_the_first_release(world, declared):
+    job = Job(world, NIGHTLY if declared else None).boot()
+    if not declared:
+        job.recurring.schedule("job", NIGHTLY)
+    world.advance("1s")
+    world.control.backfill("job", night(-4), night(-1))
+    first_release.rewrite(world.backend)
+    for _ in range(4):
+        world.advance("20s")
+    assert job.ran == [night(-4), night(-3), night(-2)]
+    assert list(world.backend.scan("backfills")) == []
