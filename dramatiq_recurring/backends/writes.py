@@ -38,4 +38,4 @@ def prepare(key: str, old: Snapshot, record: Record) -> tuple[Write, Record]:
     else:
         where, at = (PAUSES, record.paused_at) if record.paused_at > old.record.paused_at else ("", 0)
     record, slot, entry = history.split(record, chain, old.record.chain)
-    return Write(key, old.version, encoding.encode(record), where, at, slot, encoding.to_ascii(entry)), record
+    return Write(key, old.version, encoding.encode(record), where, at, slot, entry and encoding.to_ascii(entry)), record

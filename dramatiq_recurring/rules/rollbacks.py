@@ -9,7 +9,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from . import chains
-from .records import Chain, Record
+from .records import Chain, Outcome, Record
 from .units import MINUTE
 
 #: Workers put back their copies within this long of a rollback. It is the longest default lease.
@@ -42,7 +42,16 @@ def rank(record: Record) -> tuple[int, bool]:
 
 def later(one: Record, other: Record) -> bool:
     """Whether `one` is provably the later copy. The first release drops revisions, so a missing one proves nothing."""
-    return rank(one) > rank(other) or (rank(one) == rank(other) and one.revision > other.revision > 0)
+    # A hold that was rolled back looks overdue, and may have been given up for lost while its pass goes on.
+    doubtful = one.token == other.token and one.revision and other.revision and (_lost(one) or _lost(other))
+    if doubtful or rank(one) == rank(other):
+        return one.revision > other.revision > 0
+    return rank(one) > rank(other)
+
+
+def _lost(record: Record) -> bool:
+    last = record.chain and record.chain.last
+    return record.hold is None and last is not None and last.outcome is Outcome.LOST
 
 
 def restore(stored: Record, known: Record, now: int, *, declared: bool) -> Record:

@@ -5,14 +5,18 @@ from contextlib import closing
 
 import pytest
 import redis
+from msgspec.structs import replace
 
 from dramatiq_recurring import current_pass
 from dramatiq_recurring.backends import MemoryBackend, backend_for_url, continuity
 from dramatiq_recurring.backends.base import Write
 from dramatiq_recurring.backends.clock import Clock
-from dramatiq_recurring.backends.store import Store
+from dramatiq_recurring.backends.store import Apply, Store
 from dramatiq_recurring.backends.writes import PAUSES
 from dramatiq_recurring.operations.control import Control
+from dramatiq_recurring.rules import outcomes
+from dramatiq_recurring.rules.outcomes import Ending
+from dramatiq_recurring.rules.records import Outcome
 from tests import servers
 from tests.world import World
 
@@ -276,3 +280,23 @@ def test_real_workers_repeat_nothing_after_redis_crashes_back_to_a_snapshot(make
         fleet.wait_until(lambda: fleet.outcomes("daily") == ["succeeded"])
         fleet.control.trigger("daily")
         assert [event.state for event in fleet.wait_for("start", 2)] == [None, "cursor"]
+
+
+def test_a_pass_that_was_given_up_on_a_rolled_back_copy_keeps_its_lease(site, world):
+    app, store, key = world.app(), Store(world.backend, world.clock.source), "chain:long"
+
+    @app.actor(recurring="every 1d", time_limit=float("inf"))
+    def long():
+        site.save()
+        world.advance("10m")
+        site.crash()
+        store.update([Apply(key, give_up)])
+        world.advance("10m")
+
+    def give_up(record, now):
+        ending = Ending(Outcome.LOST, record.hold.started, now)
+        return replace(record, hold=None, chain=outcomes.settle(record.chain, record.hold, ending))
+
+    world.boot(app)
+    world.advance("1s")
+    assert world.outcomes("long") == ["succeeded"]
