@@ -6,7 +6,7 @@ from .base import Backend, Beacon
 from .clock import Clock
 
 #: Microseconds before asking again where presence was refused.
-_ASK_AGAIN = 300_000_000
+_ASK_AGAIN = 30_000_000
 
 
 class Presence:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from . import chains
-from .records import Chain, Outcome, Record
+from .records import BLANK, Chain, Outcome, Record
 from .units import MINUTE
 
 #: Workers put back their copies within this long of a rollback. It is the longest default lease.
@@ -23,8 +23,12 @@ _FORGOTTEN = "?"
 def stamp(old: Record, new: Record, now: int, emptied_at: int) -> Record:
     """`new` as it is written over `old`."""
     revision = old.revision if old.revision > new.revision else new.revision
-    # What is written on a copy that was rolled back must not pass for later than the true one.
-    revision = revision + 1 if emptied_at and now < emptied_at + SETTLING else max(revision + _STEP, now)
+    if not emptied_at or now >= emptied_at + SETTLING:
+        revision = max(revision + _STEP, now)
+    elif revision or old is BLANK:
+        # What is written on a copy that was rolled back must not pass for later than the true one. A revision that
+        # the first release has dropped stays unknown, since a low one would pass for a rollback.
+        revision += 1
     before, chain = old.chain, new.chain
     if before is None or chain is None or (before.paused == chain.paused and before.since == chain.since):
         return replace(new, revision=revision)
@@ -50,7 +54,7 @@ def later(one: Record, other: Record) -> bool:
 
 
 def _lost(record: Record) -> bool:
-    last = record.chain and record.chain.last
+    last = record.chain.last if record.chain else None
     return record.hold is None and last is not None and last.outcome is Outcome.LOST
 
 

@@ -1,5 +1,6 @@
 """A backend that goes back in time repeats nothing and forgets nothing, while a worker that knew better lives."""
 
+import json
 import shutil
 from contextlib import closing
 
@@ -300,3 +301,17 @@ def test_a_pass_that_was_given_up_on_a_rolled_back_copy_keeps_its_lease(site, wo
     world.boot(app)
     world.advance("1s")
     assert world.outcomes("long") == ["succeeded"]
+
+
+def test_a_release_that_drops_revisions_is_not_taken_for_a_rollback(site, world):
+    worker = world.boot(shop(world, []))
+    site.save()
+    site.crash()
+    world.advance("20s")
+    [(key, version, data)] = world.backend.read(["fleet"])[1]
+    rewritten = {name: value for name, value in json.loads(data).items() if name != "revision"}
+    world.backend.commit("theirs", [[Write(key, version, json.dumps(rewritten))]])
+    with world.frozen(worker):
+        world.boot(world.app())
+    world.advance("20s")
+    assert found(world) == {"server_change": False}
