@@ -1,11 +1,13 @@
 """Put a backlog under each kind of lease through graceful restarts, `kill -9` and outages, and judge every message."""
 
 import argparse
+import math
 import signal
 import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from tests import servers
@@ -27,8 +29,9 @@ SERVERS = {
     "rabbitmq": lambda: (servers.RabbitMQ(), servers.Redis(persist=True)),
     "postgres": lambda: (servers.Postgres(), servers.Postgres()),
 }
-#: The graceful restarts come first, so that no harsher fault can be blamed for a repeat of theirs.
-SCRIPT = (e.TERMINATE, e.TERMINATE, e.TERMINATE, e.BACKEND_RESTART, e.BROKER_RESTART, e.KILL, e.KILL)
+#: A first round, with a fifth as many messages, has no fault that could be blamed for a repeat.
+GRACEFUL = (e.TERMINATE,) * 3
+HARSH = (e.TERMINATE, e.TERMINATE, e.BACKEND_RESTART, e.BROKER_RESTART, e.KILL, e.KILL)
 #: Seconds.
 OUTAGE = 12
 
@@ -50,17 +53,14 @@ def main() -> int:
 
     folder = Path(tempfile.mkdtemp(prefix="recurring-backlog-"))
     print(f"Logs and notes are in {folder}.", file=sys.stderr)
-    with Rig(folder, *SERVERS[args.broker](), sent=args.sent, messages_take=(0.002, 0.01), chains=False) as rig:
+    with Rig(folder, *SERVERS[args.broker](), sent=args.sent, messages_take=(0.005, 0.025), chains=False) as rig:
         rig.start_servers()
-        if rig.start_client(str(args.messages)).wait() != 0:
-            sys.exit((folder / "client.log").read_text())
+        began, faults, first = time.time(), Faults(rig), args.messages // 5
+        _send(rig, 0, first)
         rig.start_workers()
-        began, faults, fewest_left = time.time(), Faults(rig), args.messages
-        for place, kind in enumerate(SCRIPT):
-            _wait(rig, until_done=(place + 1) / 40)
-            fewest_left = min(Counter(actor for actor, _ in unfinished(rig.notes()))[name] for name in args.sent)
-            _inject(rig, faults, kind, place)
-        _wait(rig, until_done=1)
+        _run_round(rig, faults, GRACEFUL, args.sent)
+        _send(rig, first, first + args.messages)
+        fewest_left = _run_round(rig, faults, HARSH, args.sent)
         took, notes = time.time() - began, rig.final_notes()
         faults.mishaps += [f"{one.name} exited by itself" for one in rig.workers if one.command.poll() is not None]
 
@@ -77,18 +77,29 @@ def main() -> int:
     return report.conclude(folder, verdict, outages.faults, faults.mishaps, args.keep)
 
 
-def _inject(rig: Rig, faults: Faults, kind: str, place: int) -> None:
-    if kind in (e.TERMINATE, e.KILL):
-        faults.end(rig.workers[place % len(rig.workers)], kind, 0)
-    else:
-        faults.restart(rig.broker if kind == e.BROKER_RESTART else rig.backend, kind, OUTAGE)
+def _send(rig: Rig, first: int, end: int) -> None:
+    if rig.start_client(str(first), str(end)).wait() != 0:
+        sys.exit((rig.folder / "client.log").read_text())
 
 
-def _wait(rig: Rig, until_done: float) -> None:
-    """Until that part of the messages has finished, and at least one more than now, or none has for too long."""
-    total = len(rig.notes().sent)
+def _run_round(rig: Rig, faults: Faults, script: Sequence[str], actors: Sequence[str]) -> int:
+    """Returns once the messages have run. Gives the fewest that an actor had left at the last fault."""
+    step = len(unfinished(rig.notes())) // 50
+    for place, kind in enumerate(script):
+        _wait(rig, step)
+        left = Counter(actor for actor, _ in unfinished(rig.notes()))
+        if kind in (e.TERMINATE, e.KILL):
+            faults.end(rig.workers[place % len(rig.workers)], kind, 0)
+        else:
+            faults.restart(rig.broker if kind == e.BROKER_RESTART else rig.backend, kind, OUTAGE)
+    _wait(rig, math.inf)
+    return min(left[actor] for actor in actors)
+
+
+def _wait(rig: Rig, more: float) -> None:
+    """Until that many more messages have finished, or all have, or none has for too long."""
     left, moved_at = len(unfinished(rig.notes())), time.monotonic()
-    goal = max(min(left - 1, total * (1 - until_done)), 0)
+    goal = max(left - more, 0)
     while left > goal and time.monotonic() < moved_at + DEAD_AFTER:
         time.sleep(0.5)
         if (now_left := len(unfinished(rig.notes()))) < left:

@@ -1,6 +1,6 @@
 """The rest of the app, as its web processes would be: it sends messages, and makes and removes run-time chains.
 
-With a number, it sends that many of each kind and exits. Otherwise it goes on until it is stopped.
+Given a range, it sends those numbers to each actor and exits. Otherwise it goes on until it is stopped.
 """
 
 import itertools
@@ -53,7 +53,7 @@ def keep_reconciling() -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        for number in range(int(sys.argv[1])):
+        for number in range(*map(int, sys.argv[1:])):
             send(number)
     else:
         threading.Thread(target=keep_sending, daemon=True).start()
