@@ -77,7 +77,7 @@ def to_come(record: Record, chain: Chain, start: int | None, end: int, now: int)
         if order is not None and order.run is not None and (chain.paused is None or order.while_paused):
             asked.append((order.run, Cause.BACKFILL))
         yield from ((now, name, cause) for run, cause in asked if held != (Cause.TRIGGER, run.occurrence))
-    if chain.paused is not None or chain.run is None:
+    if chain.paused is not None or chain.run is None or chain.run.due > end:
         return
     running = held == (Cause.SCHEDULE, chain.run.occurrence)
     if chain.run.due < now and not running:

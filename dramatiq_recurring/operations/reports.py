@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import heapq
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 from datetime import datetime
 from itertools import islice
 
@@ -123,14 +121,24 @@ class Reports:
         now = store.clock.now()
         end = (now if begin is None else begin) + length
 
-        def passes(found: Found) -> Iterator[tuple[int, str, Cause]]:
-            with suppress(*NONSENSE):
-                yield from islice(occurrences.to_come(found.snapshot.record, found.chain, begin, end, now), per_chain)
-
         # With no worker alive, every chain looks orphaned, but is only waiting for them.
-        alive = bool(declarations.actors)
-        streams = [passes(found) for found in selected if not (alive and declarations.orphaned(found.chain))]
-        listed = list(islice(heapq.merge(*streams), UPCOMING_LIMIT + 1 if limit is None else limit))
+        alive, most = bool(declarations.actors), UPCOMING_LIMIT + 1 if limit is None else limit
+        listed: list[tuple[int, str, Cause]] = []
+        for snapshot, chain, _ in selected:
+            if alive and declarations.orphaned(chain):
+                continue
+            try:
+                coming = occurrences.to_come(snapshot.record, chain, begin, end, now)
+                listed += islice(coming, most if per_chain is None else min(most, per_chain))
+            except NONSENSE:
+                continue
+            if limit is None and len(listed) > UPCOMING_LIMIT:
+                break
+            if len(listed) > 2 * most:
+                # Nothing later than the last of these can be among the first.
+                listed = sorted(listed)[:most]
+                end = listed[-1][0]
+        listed = sorted(listed)[:most]
         if len(listed) > UPCOMING_LIMIT:
             raise ValueError(
                 f"That is over {UPCOMING_LIMIT:,} passes. Ask for less time or fewer chains, or give a limit."
