@@ -131,7 +131,9 @@ def _within_terms(chain: Chain, run: Run, now: int) -> Chain:
     if allowed is None or now - run.occurrence <= allowed:
         return chain
     missed = grid.count(chain, run.occurrence, now - allowed - 1)
-    return _miss(chain, run, missed, grid.not_before(chain, now - allowed, now), owed=True)
+    following = grid.not_before(chain, now - allowed, now)
+    # Missing what fell during a pause is no fault, unless nothing follows.
+    return _miss(chain, run, missed, following, owed=run.occurrence >= chain.since or following is None)
 
 
 def _miss(chain: Chain, run: Run, missed: int, occurrence: int | None, *, owed: bool) -> Chain:
@@ -154,7 +156,7 @@ def lapse(chain: Chain, now: int) -> Chain:
 def removal_at(chain: Chain) -> int | None:
     """When a run-time one-off that has had its pass is to be deleted. One that went wrong stays, to be seen."""
     spec = chain.spec
-    if chain.run is not None or not spec.run_time or chain.previous is None or upcoming(chain) is not None:
+    if chain.run is not None or not spec.run_time or upcoming(chain) is not None:
         return None
     mark = chain.marks.get(spec.steps[0].actor, NO_STATE)
     if mark.healthy_at is None or mark.owed is not None:

@@ -7,6 +7,7 @@ push out the nights before.
 
 from __future__ import annotations
 
+import json
 import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -17,13 +18,13 @@ from msgspec.structs import replace
 from .records import Action, Cause, Chain, Entry, Record
 from .terms import terms
 
-#: Bytes of UTF-8.
+#: Bytes as it is stored, in JSON with only ASCII.
 TRACEBACK_LIMIT = 4000
 RETRIES_KEPT = ACTIONS_KEPT = 20
 
 _LAST_ATTEMPTS, _RETRIES, _ACTIONS, _INHERITED = range(10_000_000, 50_000_000, 10_000_000)
 _CUT = "\n[...]\n"
-#: Characters of one exception's message, so that a huge one leaves room for the frames.
+#: Bytes of one exception's message, so that a huge one leaves room for the frames.
 _MESSAGE_LIMIT = 1000
 
 
@@ -36,11 +37,12 @@ def format_traceback(error: BaseException | None) -> str:
 
 
 def _both_ends(text: str, limit: int) -> str:
-    data = text.encode(errors="replace")
-    if len(data) <= limit:
-        return data.decode()
-    half = (limit - len(_CUT)) // 2
-    return data[:half].decode(errors="ignore") + _CUT + data[-half:].decode(errors="ignore")
+    half = limit // 2
+    while True:
+        kept = text if len(text) <= 2 * half else text[:half] + _CUT + text[-half:]
+        if (size := len(json.dumps(kept))) <= limit:
+            return kept.encode(errors="replace").decode()
+        half = min(half, len(text) // 2) * limit // size - 1
 
 
 def slot(chain: Chain, entry: Entry) -> int:

@@ -69,7 +69,7 @@ def settle(chain: Chain, hold: Hold, ending: Ending) -> Chain:
         chain.passes + 1,
         max(ending.started - run.due, 0) if run else None,
         again is not None,
-        order is not None,
+        order is not None or (held is None and hold.cause is Cause.TRIGGER and chains.backfill(chain) is not None),
         ending.traceback,
     )
     recent = (chain.recent + LETTERS[outcome])[-RECENT:]

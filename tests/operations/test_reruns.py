@@ -127,6 +127,7 @@ def test_a_backfill_can_be_cancelled_or_paused(quick_world):
     world.advance("1d")
     assert job.ran == [night(n) for n in (-9, -8, -7, -6, 0)]
     assert world.status("job").backfill.state == "cancelled"
+    assert [past.cause for past in world.control.history("job")] == ["schedule"] + ["backfill"] * 4
     assert not world.control.cancel_backfill("job")
 
 
