@@ -4,19 +4,13 @@ from __future__ import annotations
 
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import NoReturn
 
 from ..operations.selection import ROW_LIMIT, STATES
+from ..schedules import ScheduleError, parse_duration, parse_zone
 from .failures import Failure
 
-_ACTIONS = {
-    "history": "list the latest passes of a chain or a step",
-    "pause": "start no more passes until resumed; a running pass finishes",
-    "resume": "undo a pause",
-    "trigger": "run a chain, a sequence or a step now, leaving its schedule alone",
-    "cancel": "interrupt the running pass",
-    "remove": "delete a chain that no worker declares, with its state and history",
-}
 _MOST_OCCURRENCES = 10_000
 
 
@@ -46,31 +40,93 @@ def add_commands(parser: ArgumentParser, add_options: Callable[[ArgumentParser],
         command.add_argument("--json", action="store_true", default=SUPPRESS, help="print JSON")
         return command
 
-    status = add("status", "show what runs next, what is late and why")
+    _add_reading(add)
+    _add_actions(add)
+
+    preview = add("next", "explain a schedule and list its next occurrences")
+    preview.add_argument("expression", metavar="EXPR")
+    preview.add_argument("--timezone", metavar="ZONE", help="for a schedule with none (default: the app's, or UTC)")
+    preview.add_argument("--after", default="now", metavar="TIME", help="a date and time (default: now)")
+    preview.add_argument("--count", type=_number(1, _MOST_OCCURRENCES), default=5, metavar="N", help="(default: 5)")
+
+    add("schema", "print the SQL that creates the Postgres backend's tables")
+
+
+def _add_reading(add: Callable[[str, str], ArgumentParser]) -> None:
+    status = add("status", "show what runs next, what is late and why; with one chain's name, everything about it")
     status.add_argument("name", nargs="?", default="", metavar="NAME", help="the start of a name; * matches any text")
     status.add_argument(
         "--state", action="append", choices=STATES, metavar="STATE", help=f"repeatable: {', '.join(STATES)}"
     )
     status.add_argument("--problems", action="store_true", help="only the chains that `check` would name")
-    status.add_argument(
-        "--limit", type=_number(0), metavar="N", help=f"rows to show, or 0 for all (default: {ROW_LIMIT}; all as JSON)"
-    )
+    _add_limit(status)
+    _add_zone(status)
 
     add("check", "exit with 0 if all is well, 1 naming each problem, or 2 if it can't tell")
 
-    for name, summary in _ACTIONS.items():
-        action = add(name, summary)
-        action.add_argument("name", metavar="NAME")
-        if name == "pause":
-            action.add_argument("--reason", default="", metavar="TEXT", help="shown by `status`")
+    history = add("history", "list the latest passes of a chain or a step, and what people did to it")
+    history.add_argument("name", metavar="NAME")
+    kinds = history.add_mutually_exclusive_group()
+    kinds.add_argument("--failures", action="store_true", help="only passes that failed or were lost")
+    kinds.add_argument("--actions", action="store_true", help="with --json, list actions too, as the table does")
+    history.add_argument("--entry", type=_entry, metavar="N", help="one pass in full, by its number or as `last`")
+    _add_zone(history)
 
-    preview = add("next", "explain a schedule and list its next occurrences")
-    preview.add_argument("expression", metavar="EXPR")
-    preview.add_argument("--timezone", metavar="ZONE", help="for a schedule with none (default: the app's, or UTC)")
-    preview.add_argument("--after", metavar="ISO", help="a date and time (default: now)")
-    preview.add_argument("--count", type=_number(1, _MOST_OCCURRENCES), default=5, metavar="N", help="(default: 5)")
+    upcoming = add("upcoming", "list what will run, in order")
+    upcoming.add_argument("within", nargs="?", type=_duration, default="24h", metavar="DURATION", help="(default: 24h)")
+    upcoming.add_argument("name", nargs="?", default="*", metavar="NAME", help="only these chains; * matches any text")
+    upcoming.add_argument("--from", dest="start", metavar="TIME", help="when the window opens (default: now)")
+    upcoming.add_argument("--timezone", type=_zone, metavar="ZONE", help="for times (default: the app's, or UTC)")
+    upcoming.add_argument(
+        "--per-chain", type=_number(0), metavar="N", help="rows for each chain, or 0 for all (default: 3; all as JSON)"
+    )
+    _add_limit(upcoming)
 
-    add("schema", "print the SQL that creates the Postgres backend's tables")
+
+def _add_actions(add_command: Callable[[str, str], ArgumentParser]) -> None:
+    def add(name: str, summary: str, *, pattern: bool = False) -> ArgumentParser:
+        action = add_command(name, summary)
+        action.add_argument("name", metavar="NAME", help="* matches any text" if pattern else None)
+        action.add_argument("--by", metavar="WHO", help="for the history (default: user@host)")
+        if pattern:
+            action.add_argument("--dry-run", action="store_true", help="only say what NAME matches")
+        return action
+
+    pause = add("pause", "start no more passes until resumed; a running pass finishes", pattern=True)
+    pause.add_argument("--reason", default="", metavar="TEXT", help="shown by `status`")
+    add("resume", "undo a pause", pattern=True)
+
+    trigger = add("trigger", "run a chain, a sequence or a step now, leaving its schedule alone")
+    trigger.add_argument("--at", metavar="TIME", help="run it for this past occurrence")
+    trigger.add_argument("--wait", action="store_true", help="wait for it, and exit with 1 unless it succeeds")
+    trigger.add_argument("--timeout", type=_duration, metavar="DURATION", help="stop waiting after this, with status 2")
+    _add_zone(trigger)
+
+    backfill = add("backfill", "run each past occurrence from START up to END, in order, while the schedule goes on")
+    backfill.add_argument("start", nargs="?", metavar="START", help="a date or a time, or the like of '3d ago'")
+    backfill.add_argument("end", nargs="?", metavar="END", help="the same, or now; it is not included")
+    backfill.add_argument("--dry-run", action="store_true", help="only list the occurrences")
+    backfill.add_argument("--cancel", action="store_true", help="stop the backfill that is going")
+    _add_zone(backfill)
+
+    reschedule = add("reschedule", "override a chain's schedule, through any deploy")
+    reschedule.add_argument("schedule", nargs="?", metavar="SCHEDULE")
+    reschedule.add_argument("--clear", action="store_true", help="end the override")
+    _add_zone(reschedule)
+
+    add("cancel", "interrupt the running pass")
+    remove = add_command("remove", "delete a chain that no worker declares, with its state and history")
+    remove.add_argument("name", metavar="NAME")
+
+
+def _add_limit(command: ArgumentParser) -> None:
+    command.add_argument(
+        "--limit", type=_number(0), metavar="N", help=f"rows to show, or 0 for all (default: {ROW_LIMIT}; all as JSON)"
+    )
+
+
+def _add_zone(command: ArgumentParser) -> None:
+    command.add_argument("--timezone", type=_zone, metavar="ZONE", help="for times (default: the chain's own)")
 
 
 def _add_target(parser: ArgumentParser) -> None:
@@ -90,3 +146,22 @@ def _number(least: int, most: int | None = None) -> Callable[[str], int]:
         raise ArgumentTypeError(f"{text!r} is not a whole number from {least} {f'to {most}' if most else 'up'}")
 
     return read
+
+
+def _entry(text: str) -> int | str:
+    return text if text == "last" else _number(1)(text)
+
+
+def _duration(text: str) -> timedelta:
+    try:
+        return parse_duration(text)
+    except ScheduleError as error:
+        raise ArgumentTypeError(str(error).removesuffix(".")) from None
+
+
+def _zone(text: str) -> str:
+    """Checked here, so that a wrong zone is refused before anything is done."""
+    try:
+        return parse_zone(text).key
+    except ScheduleError as error:
+        raise ArgumentTypeError(str(error).removesuffix(".")) from None

@@ -1,23 +1,27 @@
-"""What each command does."""
+"""The table of commands, and those that only read. The rest are in `actions`."""
 
 from __future__ import annotations
 
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Callable
 from datetime import UTC, datetime
 from importlib.resources import files
-from zoneinfo import ZoneInfo
+
+from msgspec.structs import asdict
 
 from .. import backends
+from ..backends.findings import Finding
 from ..operations import selection, words
-from ..schedules import parse_schedule, parse_zone, zone_data_version
+from ..schedules import format_duration, parse_schedule, parse_zone, zone_data_version
 from ..schedules.wall_clock import WallClockSchedule
-from . import history_table, status_table
-from .failures import Failure
-from .output import Output
+from . import actions, chain_details, history_table, status_table, times
+from .failures import UNHEALTHY, Failure
+from .output import Cell, Output, Row
 from .target import Target
 
-UNHEALTHY = 1
+#: Passes of each chain in the `upcoming` table, so that a fast chain doesn't hide the others.
+_UPCOMING_EACH = 3
 
 
 def run(options: Namespace, target: Target, output: Output) -> int:
@@ -26,16 +30,31 @@ def run(options: Namespace, target: Target, output: Output) -> int:
 
 
 def _status(options: Namespace, target: Target, output: Output) -> None:
-    named = selection.named(target.control, options.name)
+    control = target.control
+    named = selection.named(control, options.name)
     chains = selection.narrowed(named, options.state or (), options.problems)
     limit = selection.ROW_LIMIT if options.limit is None and not options.json else options.limit
     shown = selection.by_urgency(chains)[: limit or None]
+    one = selection.singled_out(shown, named, options.name)
+    detail = control.detail(one.name) if one else None
     if options.json:
-        output.json(shown)
-    elif chains:
-        status_table.show(output, shown, chains)
+        more = {key: value for key, value in asdict(detail).items() if key != "status"} if detail else {}
+        output.json([asdict(chain) | {"detail": more} if chain is one else chain for chain in shown])
+        return
+    if chains:
+        status_table.show(output, shown, chains, summary=len(chains) > 1 or not detail)
     else:
         output.lines(["No chain matches." if named or options.name else target.no_chains()])
+    if detail:
+        heading = [f"{detail.status.name}:"] if len(chains) > 1 else []
+        output.lines(["", *heading, *chain_details.lines(detail, target.zone(options.timezone or detail.zone))])
+    if findings := control.findings():
+        output.lines([""])
+        output.sentences(map(_finding, findings))
+
+
+def _finding(finding: Finding) -> str:
+    return f"{'Problem' if finding.needs_person else 'Note'}: {finding.message}"
 
 
 def _check(options: Namespace, target: Target, output: Output) -> int:
@@ -43,88 +62,102 @@ def _check(options: Namespace, target: Target, output: Output) -> int:
     chains = target.control.status()
     if not chains and not declared:
         raise Failure(target.no_chains())
+    findings = target.control.findings()
     missing = sorted(declared.difference(chain.name for chain in chains)) if declared else []
     found = [(name, ("missing",), "missing: the app declares it, but no worker has created it") for name in missing]
     unhealthy = [(chain.name, chain.problems, "; ".join(words.problems(chain))) for chain in chains if chain.problems]
     every, total = [*found, *unhealthy], len(chains) + len(missing)
+    healthy = not every and not any(finding.needs_person for finding in findings)
     if options.json:
         listed = [{"name": name, "problems": problems, "detail": detail} for name, problems, detail in every]
-        output.json({"healthy": not every, "chains": total, "unhealthy": listed})
+        output.json({"healthy": healthy, "chains": total, "unhealthy": listed, "findings": findings})
     else:
         output.lines([*(f"{name}: {detail}" for name, _, detail in every), words.verdict(total, len(every))])
-    return UNHEALTHY if every else 0
+        output.sentences(map(_finding, findings))
+    return 0 if healthy else UNHEALTHY
 
 
 def _history(options: Namespace, target: Target, output: Output) -> None:
-    passes = target.control.history(options.name)
+    control, name = target.control, options.name
+    if options.entry is not None:
+        _entry(options, target, output)
+        return
+    # A program that reads the JSON may expect only passes.
+    with_actions = options.actions or not (options.json or options.failures)
+    entries = control.activity(name) if with_actions else control.history(name, failures=options.failures)
     if options.json:
-        output.json(passes)
-    elif passes:
-        history_table.show(output, options.name, passes)
+        output.json(entries)
+    elif entries:
+        history_table.show(output, name, entries, target.zone(options.timezone, name))
     else:
-        output.lines([f"No pass of {options.name} has ended yet."])
+        output.lines(
+            [f"No kept pass of {name} has failed." if options.failures else f"No pass of {name} has ended yet."]
+        )
 
 
-def _pause(options: Namespace, target: Target, output: Output) -> None:
-    target.control.pause(options.name, options.reason)
-    _confirm(options, output, f"Paused {options.name}. A running pass will finish.", paused=True)
+def _entry(options: Namespace, target: Target, output: Output) -> None:
+    passes = target.control.history(options.name, failures=options.failures)
+    past = next((past for past in passes if options.entry in ("last", past.number)), None)
+    if past is None:
+        raise Failure(f"The history of {options.name} has no such entry. Without --entry, it lists those that it has.")
+    if options.json:
+        output.json(past)
+    else:
+        chain = target.control.detail(options.name)
+        name = f"{chain.status.name}/{past.actor}" if chain.status.sequence else chain.status.name
+        output.lines(history_table.in_full(name, past, target.zone(options.timezone or chain.zone)))
 
 
-def _resume(options: Namespace, target: Target, output: Output) -> None:
-    target.control.resume(options.name)
-    _confirm(options, output, f"Resumed {options.name}.", paused=False)
-
-
-def _trigger(options: Namespace, target: Target, output: Output) -> None:
-    target.control.trigger(options.name)
-    _confirm(
-        options, output, f"Triggered {options.name}. It runs once a worker and its lease are free.", triggered=True
+def _upcoming(options: Namespace, target: Target, output: Output) -> None:
+    control, zone = target.control, target.zone(options.timezone)
+    start = None if options.start is None else times.read("--from", options.start, zone, control.now)
+    limit = selection.ROW_LIMIT if options.limit is None and not options.json else options.limit
+    each = _UPCOMING_EACH if options.per_chain is None and limit and not options.json else options.per_chain
+    # One more than is shown tells whether there are more.
+    found = control.upcoming(
+        options.within, options.name, start=start, limit=limit + 1 if limit else None, per_chain=each or None
     )
-
-
-def _cancel(options: Namespace, target: Target, output: Output) -> None:
-    if target.control.cancel(options.name):
-        _confirm(options, output, f"Cancelled {options.name}. It stops by its lease's next renewal.", cancelled=True)
-    else:
-        _confirm(options, output, f"No pass of {options.name} is running.", cancelled=False)
-
-
-def _remove(options: Namespace, target: Target, output: Output) -> None:
-    target.control.remove(options.name)
-    _confirm(options, output, f"Removed {options.name}, with its state and history.", removed=True)
-
-
-def _confirm(options: Namespace, output: Output, sentence: str, **result: bool) -> None:
+    shown = found[: limit or None]
     if options.json:
-        output.json({"name": options.name, **result})
-    else:
-        output.lines([sentence])
+        output.json([asdict(one) | {"at": one.at.astimezone(zone).isoformat()} for one in shown])
+        return
+    if not shown:
+        output.lines([f"Nothing is due within {format_duration(options.within)}."])
+        return
+    now = control.now()
+    rows = [
+        Row(
+            [
+                Cell(f"{one.at.astimezone(zone):%a} {times.on_clock(one.at, zone)}"),
+                Cell(words.roughly(one.at - now) if one.at > now else "due"),
+                Cell(one.chain if one.cause == "schedule" else f"{one.chain} ({one.cause})", "bold"),
+            ]
+        )
+        for one in shown
+    ]
+    cuts = [f"the first {limit:,}"] if len(found) > len(shown) else []
+    if each and each in Counter(one.chain for one in shown).values():
+        cuts.append(f"at most {each:,} of each chain")
+    footer = [Cell(f"Showing {', and '.join(cuts)}. See all with --limit 0.", "bold")] if cuts else []
+    output.table((f"AT ({zone})", "IN", "CHAIN"), rows, footer)
 
 
 def _next(options: Namespace, target: Target, output: Output) -> None:
-    zone = parse_zone(options.timezone or (target.app.catalog.timezone if target.app else "UTC"))
+    zone = target.zone(options.timezone)
     schedule = parse_schedule(options.expression, zone)
     if isinstance(schedule, WallClockSchedule):
         zone = parse_zone(schedule.zone)
-    moment = datetime.now(UTC).replace(microsecond=0) if options.after is None else _moment(options.after, zone)
-    times: list[datetime] = []
-    while len(times) < options.count and (following := schedule.next_after(moment)) is not None:
+    moment = times.read("--after", options.after, zone, lambda: datetime.now(UTC).replace(microsecond=0))
+    found: list[datetime] = []
+    while len(found) < options.count and (following := schedule.next_after(moment)) is not None:
         moment = following
-        times.append(moment.astimezone(zone))
+        found.append(moment.astimezone(zone))
     if options.json:
-        output.json([time.isoformat() for time in times])
+        output.json([time.isoformat() for time in found])
     else:
-        end = ["It has no later occurrence."] if len(times) < options.count else []
+        end = ["It has no later occurrence."] if len(found) < options.count else []
         rules = "" if zone.key == "UTC" else f"With tzdata {zone_data_version()}: "
-        output.lines([rules + schedule.explain(), *(f"  {time:%a} {time.isoformat(' ')}" for time in times), *end])
-
-
-def _moment(text: str, zone: ZoneInfo) -> datetime:
-    try:
-        moment = datetime.fromisoformat(text)
-    except ValueError:
-        raise Failure(f"--after {text!r} is not an ISO time. Write one like 2027-01-01T09:00:00+00:00.") from None
-    return moment if moment.tzinfo else moment.replace(tzinfo=zone)
+        output.lines([rules + schedule.explain(), *(f"  {time:%a} {time.isoformat(' ')}" for time in found), *end])
 
 
 def _schema(options: Namespace, target: Target, output: Output) -> None:
@@ -140,11 +173,14 @@ _COMMANDS: dict[str, Callable[[Namespace, Target, Output], int | None]] = {
     "status": _status,
     "check": _check,
     "history": _history,
-    "pause": _pause,
-    "resume": _resume,
-    "trigger": _trigger,
-    "cancel": _cancel,
-    "remove": _remove,
+    "upcoming": _upcoming,
+    "pause": actions.pause,
+    "resume": actions.resume,
+    "trigger": actions.trigger,
+    "backfill": actions.backfill,
+    "reschedule": actions.reschedule,
+    "cancel": actions.cancel,
+    "remove": actions.remove,
     "next": _next,
     "schema": _schema,
 }

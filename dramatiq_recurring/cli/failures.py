@@ -5,7 +5,9 @@ from __future__ import annotations
 from ..errors import BackendError, ChainNotFound
 from ..operations.words import masked
 
-#: The exit status of every error, so that 1 only ever means that `check` found a problem.
+#: The exit status when `check` finds a problem, or the pass that `trigger` waited for doesn't succeed.
+UNHEALTHY = 1
+#: The exit status of every error, so that 1 only ever means the above.
 CANNOT_TELL = 2
 
 

@@ -9,6 +9,7 @@ import re
 import shutil
 from collections.abc import Iterable, Sequence
 from itertools import chain
+from textwrap import wrap
 from typing import NamedTuple, TextIO
 
 import msgspec
@@ -32,6 +33,8 @@ class Row(NamedTuple):
     notes: Sequence[Cell] = ()
     #: A line above it, for what is too long for the first column.
     heading: Cell | None = None
+    #: For a row with one cell, text that takes the place of the others.
+    rest: Cell | None = None
 
 
 def inert(text: str) -> str:
@@ -52,6 +55,11 @@ class Output:
     def lines(self, lines: Iterable[str]) -> None:
         self._write("".join([inert(line) + "\n" for line in lines]))
 
+    def sentences(self, lines: Iterable[str]) -> None:
+        """As `lines`, but broken between words to fit a terminal."""
+        width = self.width
+        self.lines(part for line in lines for part in (wrap(line, width, subsequent_indent="  ") if width else [line]))
+
     def json(self, value: object) -> None:
         text = msgspec.json.encode(value).decode()
         if not text.isascii() or "\x7f" in text:
@@ -61,7 +69,9 @@ class Output:
 
     def table(self, header: Sequence[str], rows: Sequence[Row], footer: Sequence[Cell] = ()) -> None:
         rows = [Row([Cell(title, "bold") for title in header]), *rows]
-        widths = [max(width_of(row.cells[column].text) for row in rows) for column in range(len(header))]
+        full = [row.cells for row in rows if not row.rest]
+        widths = [max(width_of(cells[column].text) for cells in full) for column in range(len(header))]
+        widths[0] = max(width_of(row.cells[0].text) for row in rows)
         if self.width is None:
             self.lines(chain(*(_plain(row, widths) for row in rows), [""] if footer else [], (c.text for c in footer)))
         else:
@@ -87,6 +97,9 @@ class Output:
         for row in rows:
             if row.heading:
                 parts.append(text(row.heading))
+            if row.rest:
+                parts.append(Text(row.cells[0].text.ljust(widths[0] + GAP), no_wrap=True) + text(row.rest))
+                continue
             table = parts[-1] if parts else None
             if not isinstance(table, Table):
                 gaps = [GAP] * (len(widths) - 1) + [0]
@@ -99,7 +112,7 @@ class Output:
                 parts += [Text(" " * (2 * GAP if n else GAP)) + line for n, line in enumerate(lines)]
         parts += [Text(), *map(text, footer)] if footer else []
         for part in parts:
-            console.print(part)
+            console.print(part, soft_wrap=isinstance(part, Text) and part.no_wrap is True)
         return page.getvalue()
 
     def _write(self, text: str) -> None:
@@ -116,5 +129,7 @@ class Output:
 
 
 def _plain(row: Row, widths: Sequence[int]) -> list[str]:
+    if row.rest:
+        return [row.cells[0].text.ljust(widths[0] + GAP) + row.rest.text]
     cells = [cell.text + " " * (width - width_of(cell.text)) for cell, width in zip(row.cells, widths, strict=True)]
     return [(" " * GAP).join(cells).rstrip(), *(" " * GAP + note.text for note in row.notes)]

@@ -31,14 +31,14 @@ _SHORT_SCHEDULE = 13
 _PUNCTUAL = timedelta(seconds=2)
 
 
-def show(output: Output, shown: Sequence[ChainStatus], matching: Sequence[ChainStatus]) -> None:
+def show(output: Output, shown: Sequence[ChainStatus], matching: Sequence[ChainStatus], *, summary: bool) -> None:
     rows = [Row(_cells(chain), list(_notes(chain))) for chain in shown]
     if output.width is not None:
         rows = _fit(rows, output.width)
     footer = _summary(matching)
     if len(shown) < len(matching):
         footer.append(Cell(f"Showing {len(shown):,}, problems first. Filter them, or see all with --limit 0.", "bold"))
-    output.table(_HEADER, rows, [*footer, Cell(_LEGEND, "dim")])
+    output.table(_HEADER, rows, [*footer, Cell(_LEGEND, "dim")] if summary else [])
 
 
 def _cells(chain: ChainStatus) -> list[Cell]:
@@ -72,6 +72,12 @@ def _notes(chain: ChainStatus) -> Iterator[Cell]:
         yield Cell(f"! {problem}", "red")
     if chain.sequence:
         yield Cell("steps: " + " > ".join(_step(chain, step) for step in chain.steps), "dim")
+    if override := chain.override:
+        since = f"{override.by}, {words.roughly(chain.at - override.at)} ago"
+        yield Cell(f"overridden by {since}; its own schedule is {override.declared}", "yellow")
+    if (backfill := chain.backfill) and backfill.state in ("running", "paused"):
+        failed = f", {backfill.failed:,} failed" if backfill.failed else ""
+        yield Cell(f"backfill {backfill.state}  {_bar(backfill.done, backfill.total)}{failed}", "cyan")
     if chain.running:
         yield Cell(_running(chain, chain.running), "cyan")
     if chain.state is State.WAITING:
@@ -96,8 +102,7 @@ def _step(chain: ChainStatus, step: str) -> str:
 def _running(chain: ChainStatus, running: RunningPass) -> str:
     parts = [f"running for {words.roughly(chain.at - running.started_at)} on {running.worker}"]
     if running.done is not None and running.total:
-        filled = min(max(running.done * _BAR // running.total, 0), _BAR)
-        parts.append(f"[{'#' * filled:-<{_BAR}}] {running.done:,}/{running.total:,}")
+        parts.append(_bar(running.done, running.total))
     elif running.done is not None:
         parts.append(f"{running.done:,} done")
     if running.attempt > 1:
@@ -105,6 +110,11 @@ def _running(chain: ChainStatus, running: RunningPass) -> str:
     if running.cancelled:
         parts.append("being cancelled")
     return "  ".join(parts)
+
+
+def _bar(done: int, total: int) -> str:
+    filled = min(max(done * _BAR // total, 0), _BAR)
+    return f"[{'#' * filled:-<{_BAR}}] {done:,}/{total:,}"
 
 
 def _fit(rows: list[Row], width: int) -> list[Row]:
@@ -115,7 +125,7 @@ def _fit(rows: list[Row], width: int) -> list[Row]:
     name_width = max((size for size in sizes[0] if size <= for_names), default=len(_HEADER[0]))
     schedule_width = max(room - name_width, len(_HEADER[1]))
     fitted = []
-    for (name, schedule, *rest), notes, heading in rows:
+    for (name, schedule, *rest), notes, heading, _ in rows:
         if width_of(name.text) > name_width:
             heading, name = name, Cell("")
         if width_of(schedule.text) > schedule_width:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from functools import cached_property, partial
 from importlib import import_module
+from zoneinfo import ZoneInfo
 
 from dramatiq import Broker
 
@@ -17,6 +18,7 @@ from ..backends.clock import Clock
 from ..backends.store import Store
 from ..middleware import Recurring, get_recurring
 from ..operations.control import Control
+from ..schedules import parse_zone
 from .failures import Failure, one_line
 
 
@@ -47,6 +49,12 @@ class Target:
             raise Failure("Say where the chains are, with --app MODULE, --backend URL or DRAMATIQ_RECURRING_BACKEND.")
         self._store = Store(backend_for_url(self._url, self._namespace), Clock())
         return Control(self._store)
+
+    def zone(self, given: str | None, chain: str | None = None) -> ZoneInfo:
+        """Where times are read and shown: in the zone given, or else the chain's own, the app's or UTC."""
+        if not given and chain is not None:
+            given = self.control.detail(chain).zone
+        return parse_zone(given or (self.app.catalog.timezone if self.app else "UTC"))
 
     def declared(self) -> set[str]:
         """Names of the chains in the app's code and jobs file."""

@@ -40,6 +40,12 @@ def named(control: Control, name: str) -> list[ChainStatus]:
     return chains
 
 
+def singled_out(shown: list[ChainStatus], matching: list[ChainStatus], name: str) -> ChainStatus | None:
+    """The chain to say everything about: the one of exactly this name, or else its only match."""
+    only = bool(name) and len(matching) == 1
+    return next((c for c in shown if (only or c.name == name) and c.state is not State.UNREADABLE), None)
+
+
 def narrowed(chains: list[ChainStatus], states: Collection[str], problems: bool) -> list[ChainStatus]:
     if states:
         chains = [chain for chain in chains if label(chain) in states or (FAILING in states and failing(chain))]

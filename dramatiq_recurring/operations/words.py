@@ -50,6 +50,8 @@ def _why(chain: ChainStatus, problem: Problem) -> str:
         return f"no live worker {'has its actor' if chain.run_time else 'declares it'}"
     if problem is Problem.STALE:
         step = f" of {chain.stale_step}" if chain.sequence else ""
+        if chain.state is State.ENDED:
+            return f"its last occurrence passed with no success{step}; trigger it or remove it"
         success = chain.last_success_at
         return f"no success{step} {f'for {roughly(chain.at - success)}' if success else 'yet'}"
     if problem is Problem.OVERDUE:
@@ -62,4 +64,7 @@ def _why(chain: ChainStatus, problem: Problem) -> str:
     if problem is Problem.PAST_WARN_DEADLINE and (running := chain.running):
         allowed = roughly(running.warn_at - running.started_at)
         return f"{roughly(chain.at - running.started_at)} of {allowed}, on {running.worker}"
+    if problem is Problem.SILENT_HOLDER and (running := chain.running):
+        left = roughly(running.lease_expires_at - chain.at)
+        return f"{running.worker} is not known to be dead, but has stopped renewing its lease; it is replaced in {left}"
     return chain.reason or ""

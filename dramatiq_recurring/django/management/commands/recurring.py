@@ -32,7 +32,8 @@ class Command(BaseCommand):  # type: ignore[misc]
         except Exception as error:
             raise CommandError(inert(one_line(error)), returncode=CANNOT_TELL) from error
         if status:
-            raise CommandError("Some chains have problems.", returncode=status)
+            why = "The pass didn't succeed." if options["command"] == "trigger" else "Some chains have problems."
+            raise CommandError(why, returncode=status)
 
 
 def _repeat_django_options(parser: ArgumentParser) -> None:

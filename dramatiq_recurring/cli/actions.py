@@ -1,0 +1,129 @@
+"""The commands that change something."""
+
+from __future__ import annotations
+
+import gc
+from argparse import Namespace
+
+from ..operations import words
+from ..rules.records import Outcome
+from . import history_table, times
+from .failures import UNHEALTHY, Failure
+from .output import Output
+from .target import Target
+
+#: Matches that are named in a sentence. JSON has them all.
+_MOST_NAMED = 20
+
+
+def pause(options: Namespace, target: Target, output: Output) -> None:
+    if not _only_match(options, target, output):
+        names = target.control.pause(options.name, options.reason, by=options.by)
+        _report_matches(options, output, "Paused {}. A running pass will finish.", names, paused=True)
+
+
+def resume(options: Namespace, target: Target, output: Output) -> None:
+    if not _only_match(options, target, output):
+        names = target.control.resume(options.name, by=options.by)
+        _report_matches(options, output, "Resumed {}.", names, paused=False)
+
+
+def _only_match(options: Namespace, target: Target, output: Output) -> bool:
+    if options.dry_run:
+        names = target.control.matching(options.name)
+        _report_matches(options, output, f"Would {options.command} {{}}.", names, dry_run=True)
+    return bool(options.dry_run)
+
+
+def _report_matches(options: Namespace, output: Output, sentence: str, names: list[str], **result: object) -> None:
+    if names == [options.name]:
+        _report(options, output, [sentence.format(options.name)], **result)
+        return
+    more = [f"  and {len(names) - _MOST_NAMED:,} more, which --json lists"] if len(names) > _MOST_NAMED else []
+    lines = [sentence.format(words.count(len(names), "chain")), *(f"  {name}" for name in names[:_MOST_NAMED]), *more]
+    _report(options, output, lines, **result, matched=names)
+
+
+def trigger(options: Namespace, target: Target, output: Output) -> int:
+    if options.timeout is not None and not options.wait:
+        raise Failure("--timeout limits --wait. Give that too.")
+    control, name, at, which = target.control, options.name, None, ""
+    if options.at is not None:
+        zone = target.zone(options.timezone, name)
+        at = times.read("--at", options.at, zone, control.now)
+        which = f" for {times.exact(at, zone)}"
+    triggered = control.trigger(name, at, by=options.by)
+    sentence = f"Triggered {name}{which}. It runs once a worker and its lease are free."
+    if not options.wait:
+        _report(options, output, [sentence], triggered=True, occurrence=triggered.occurrence)
+        return 0
+    if not options.json:
+        output.lines([sentence])
+    gc.enable()  # `main` turns it off, for commands that are brief.
+    try:
+        result = control.wait(triggered, options.timeout)
+    except TimeoutError:
+        raise Failure(f"{name} hasn't ended within the timeout, and is still to run or finish. See `status`.") from None
+    lines = [line for past in result.passes for line in history_table.ending(past)]
+    facts = {"occurrence": triggered.occurrence, "outcome": result.outcome, "passes": result.passes}
+    _report(options, output, lines, triggered=True, **facts)
+    return 0 if result.outcome is Outcome.SUCCEEDED else UNHEALTHY
+
+
+def backfill(options: Namespace, target: Target, output: Output) -> None:
+    control, name = target.control, options.name
+    if options.cancel:
+        if options.start is not None or options.dry_run:
+            raise Failure("--cancel takes only a NAME.")
+        cancelled = control.cancel_backfill(name, by=options.by)
+        sentence = f"Cancelled the backfill of {name}. A running pass will finish."
+        _report(options, output, [sentence if cancelled else f"No backfill of {name} is going."], cancelled=cancelled)
+        return
+    if options.end is None:
+        raise Failure("A backfill needs a START and an END, such as 2027-01-01 2027-01-04, or '3d ago' now.")
+    zone = target.zone(options.timezone, name)
+    start, end = (
+        times.read("START", options.start, zone, control.now),
+        times.read("END", options.end, zone, control.now),
+    )
+    plan = control.backfill(name, start, end, dry_run=options.dry_run, by=options.by)
+    first, last = times.exact(plan.occurrences[0], zone), times.exact(plan.occurrences[-1], zone)
+    passes = f"{plan.passes:,} pass{'' if plan.passes == 1 else 'es'} of {name}"
+    which = f"{passes}, for {first}" + ("" if first == last else f" through {last}")
+    if options.dry_run:
+        lines = [f"Would make {which}:", *(f"  {times.exact(moment, zone)}" for moment in plan.occurrences)]
+    else:
+        lines = [f"Backfilling: {which}.", "`status` shows its progress, and `backfill NAME --cancel` stops it."]
+    _report(options, output, lines, dry_run=options.dry_run, passes=plan.passes, occurrences=plan.occurrences)
+
+
+def reschedule(options: Namespace, target: Target, output: Output) -> None:
+    if options.clear == (options.schedule is not None):
+        raise Failure("Give a SCHEDULE, or --clear to go back to the declared one.")
+    chain = target.control.reschedule(options.name, options.schedule, timezone=options.timezone, by=options.by)
+    detail = target.control.detail(chain.name)
+    zone = target.zone(options.timezone or detail.zone)
+    lines = [
+        f"{chain.name} now follows {'an override' if chain.override else 'its own schedule'}: {detail.words}.",
+        f"Its next pass is at {times.exact(chain.next_at, zone)}." if chain.next_at else f"It is {chain.state}.",
+        *(["This outlasts deploys, until `reschedule NAME --clear`."] if chain.override else []),
+    ]
+    _report(options, output, lines, schedule=chain.schedule, override=chain.override, next_at=chain.next_at)
+
+
+def cancel(options: Namespace, target: Target, output: Output) -> None:
+    cancelled = target.control.cancel(options.name, by=options.by)
+    sentence = f"Cancelled {options.name}. It stops by its lease's next renewal."
+    _report(options, output, [sentence if cancelled else f"No pass of {options.name} is running."], cancelled=cancelled)
+
+
+def remove(options: Namespace, target: Target, output: Output) -> None:
+    target.control.remove(options.name)
+    _report(options, output, [f"Removed {options.name}, with its state and history."], removed=True)
+
+
+def _report(options: Namespace, output: Output, lines: list[str], **result: object) -> None:
+    if options.json:
+        output.json({"name": options.name, **result})
+    else:
+        output.lines(lines)

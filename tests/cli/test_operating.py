@@ -1,0 +1,219 @@
+"""Finding why a pass failed, running it again and moving it."""
+
+import json
+import re
+import shlex
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+from zoneinfo import ZoneInfo
+
+import pytest
+
+from dramatiq_recurring import current_pass
+from dramatiq_recurring.backends.base import Write
+from dramatiq_recurring.cli import times
+from dramatiq_recurring.cli.failures import Failure
+from dramatiq_recurring.operations import control
+from dramatiq_recurring.rules.records import chain_key
+
+from .conftest import HOSTILE, HOSTILE_SHOWN, assert_error, without_colour
+
+TOKYO = ZoneInfo("Asia/Tokyo")
+
+
+@pytest.fixture
+def nights(site, monkeypatch):
+    """Adds `nightly`, at 03:00 in Tokyo. Waiting steps the workers' clock."""
+    nights = SimpleNamespace(ran=[], broken=False, site=site)
+    yesterday = datetime.now(TOKYO).replace(hour=3, minute=0, second=0, microsecond=0) - timedelta(days=1)
+    nights.past = [yesterday - timedelta(days=days) for days in (3, 2, 1, 0)]
+
+    def export():
+        nights.ran.append(current_pass().scheduled_at)
+        if nights.broken:
+            raise OSError("disk full")
+
+    app = site.app()
+    # Far enough ahead in the week that no pass of its own falls within a test.
+    later = yesterday + timedelta(days=3)
+    days = ",".join(f"{moment:%a}" for moment in [*nights.past, later])
+    app.actor(export, actor_name="nightly", recurring=f"{days} 03:00 Asia/Tokyo", max_retries=0, singleton="disk")
+    site.boot(app)
+    site.advance("1s")
+    monkeypatch.setattr(
+        control, "time", SimpleNamespace(sleep=lambda _: site.advance("1s"), monotonic=lambda: site.seconds)
+    )
+    return nights
+
+
+def test_the_command_offered_for_a_failure_reruns_that_occurrence(make_site):
+    site = make_site(offset=-timedelta(minutes=1))
+    [command] = re.findall(r"To run it again: (.*) --wait", site.run("status", "alerts").out)
+    assert site.run(*shlex.split(command)).code == 0
+    site.advance("2m")
+    again, first = site.json("history", "alerts")
+    assert (again["cause"], again["occurrence"]) == ("trigger", first["occurrence"])
+
+
+def test_status_of_one_chain_says_everything_about_it(site):
+    site.code.recurring.schedule("sync", "weekdays at 9am Asia/Tokyo", key="acme", args=["acme"], jitter="5m")
+    site.code.recurring.schedule("sync", "every 1h", key="acme2")
+    out = site.run("status", "sync:acme").out
+    assert "sync:acme2" in out
+    assert re.search(r"schedule +At 09:00 on Monday through Friday \(Asia/Tokyo\)\nnext +\S+T09:0\S+\+09:00", out)
+    assert "jitter=" in out and '["acme"]' in out
+    assert {chain["name"]: "detail" in chain for chain in site.json("status", "sync:acme")} == {
+        "sync:acme": True,
+        "sync:acme2": False,
+    }
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_history_shows_who_did_what_beside_the_passes(site, terminal):
+    site.run("pause", "sweep", "--reason", HOSTILE, "--by", "ops")
+    out = without_colour(site.run("history", "sweep", terminal=terminal).out)
+    assert f"* pause by ops: {HOSTILE_SHOWN[:9]}" in out and "succeeded" in out
+    assert out.replace("\n", "").isprintable()
+    assert {entry.get("by") for entry in site.json("history", "sweep", "--actions")} == {"ops", None}
+    assert len(site.json("history", "sweep")) == 1
+
+
+def test_pause_and_resume_by_pattern_say_what_they_matched(site):
+    site.code.recurring.schedule_many("sync", dict.fromkeys(range(30), "every 1h"))
+    assert site.run("pause", "sync:*", "--dry-run").out.startswith("Would pause 30 chains.\n  sync:0\n")
+    assert site.json("status", "--state", "paused") == []
+    assert site.run("pause", "sync:*").out.endswith("  and 10 more, which --json lists\n")
+    assert site.json("resume", "sync:*9")["matched"] == ["sync:19", "sync:29", "sync:9"]
+    assert len(site.json("status", "--state", "paused")) == 27
+    assert_error(site.run("pause", "snyc:*"), "snyc:*")
+
+
+def test_trigger_reads_a_time_in_the_chains_zone_and_exits_by_the_outcome(nights):
+    run, night = nights.site.run, nights.past[1]
+    result = run("trigger", "nightly", "--at", f"{night:%Y-%m-%d %H:%M}", "--wait")
+    assert (result.code, nights.ran) == (0, [night])
+    assert "nightly succeeded" in result.out
+    nights.broken = True
+    result = run(
+        "trigger", "nightly", "--at", f"{night.astimezone(UTC):%FT%H:%M}", "--timezone", "utc", "--wait", "--json"
+    )
+    assert (result.code, json.loads(result.out)["outcome"], nights.ran) == (1, "failed", [night, night])
+    assert_error(run("trigger", "nightly", "--at", f"{night:%Y-%m-%d} 04:00"), f"{night:%Y-%m-%d}")
+
+
+def test_a_wait_that_times_out_cannot_tell(nights):
+    for worker in list(nights.site.clock.workers):
+        nights.site.stop(worker)
+    assert_error(nights.site.run("trigger", "nightly", "--wait", "--timeout", "3s", "--json"), "hasn't ended")
+
+
+def test_a_backfill_is_counted_shown_and_run_in_order(nights):
+    site, span = nights.site, [f"{nights.past[0]:%F}", f"{nights.past[3]:%F}"]
+    plan = site.run("backfill", "nightly", *span, "--dry-run").out.splitlines()
+    assert plan[0].startswith("Would make 3 passes of nightly")
+    assert plan[1:] == [f"  {night.isoformat()}" for night in nights.past[:3]]
+    site.advance("5s")
+    assert nights.ran == []
+    assert site.json("backfill", "nightly", *span)["passes"] == 3
+    assert "backfill running  [----------] 0/3" in site.run("status").out
+    site.advance("10s")
+    assert nights.ran == nights.past[:3]
+    assert re.search(r"backfill +finished, 3 of 3", site.run("status", "nightly").out)
+
+
+def test_a_backfill_can_be_cancelled(nights):
+    site = nights.site
+    assert site.json("backfill", "nightly", "--cancel")["cancelled"] is False
+    assert site.run("backfill", "nightly", "4d ago", "now").code == 0
+    assert site.json("backfill", "nightly", "--cancel")["cancelled"] is True
+    site.advance("10s")
+    assert nights.ran == []
+
+
+def test_an_override_is_plain_to_see_and_can_be_ended(nights):
+    site = nights.site
+    declared = site.status("nightly").schedule
+    out = site.run("reschedule", "nightly", "every day at 5am", "--by", "ops").out
+    assert "At 05:00 every day (Asia/Tokyo)" in out and "T05:00:00+09:00" in out
+    assert re.search(rf"overridden by ops, \w+ ago; its own schedule is {declared}", site.run("status").out)
+    assert site.json("reschedule", "nightly", "--clear")["schedule"] == declared
+    assert "overridden" not in site.run("status").out
+
+
+def test_upcoming_lists_a_window_in_the_readers_zone(site):
+    site.code.recurring.schedule("sync", "every 5s", key="fast")
+    site.code.recurring.schedule("sync", "03:00", key="nightly")
+    window = ["upcoming", "2h", "sync:*", "--from", "2080-01-01 11:00", "--timezone", "Asia/Tokyo"]
+    lines = site.run(*window).out.splitlines()
+    assert lines[0].startswith("AT (Asia/Tokyo)")
+    assert [line.split()[-1] for line in lines[1:5]] == [*["sync:fast"] * 3, "sync:nightly"]
+    assert lines[4].startswith("Mon 2080-01-01 12:00:00")
+    assert "at most 3 of each chain" in lines[-1]
+    listed = site.json(*window)
+    assert len(listed) == 2 * 720 + 1
+    assert {"chain": "sync:nightly", "at": "2080-01-01T12:00:00+09:00", "cause": "schedule"} in listed
+    assert site.run("upcoming", "1m", "ops").out == "Nothing is due within 1m.\n"
+
+
+@pytest.mark.parametrize(
+    ("argv", "phrase"),
+    [
+        (["trigger", "sweep", "--wait", "--timeout", "60"], '"60s"'),
+        (["trigger", "sweep", "--timeout", "60s"], "--wait"),
+        (["trigger", "sweep", "--at", "last night"], "is not an ISO time"),
+        (["backfill", "sweep", "2027-01-01"], "START and an END"),
+        (["backfill", "sweep", "1d ago", "2199-01-01"], "future"),
+        (["backfill", "sweep", "1d ago", "now", "--cancel"], "only a NAME"),
+        (["reschedule", "sweep"], "--clear"),
+        (["reschedule", "sweep", "every 5m", "--timezone", "Tokyo"], "Asia/Tokyo"),
+        (["reschedule", "sweep", "0 0 12 ? * 2"], "Quartz"),
+    ],
+)
+def test_a_mistake_changes_nothing(site, argv, phrase):
+    before = sorted(site.backend.scan(""))
+    assert_error(site.run(*argv), phrase)
+    assert sorted(site.backend.scan("")) == before
+
+
+def test_a_time_that_comes_twice_needs_its_offset():
+    with pytest.raises(Failure, match=r"02:30:00\+02:00 or 2027-10-31T02:30:00\+01:00"):
+        times.read("--at", "2027-10-31 02:30", ZoneInfo("Europe/Berlin"), datetime.now)
+
+
+def test_a_chain_stored_with_text_that_is_now_refused_keeps_running(site):
+    site.code.recurring.schedule("sync", "0 0 * * * SUN,MON,TUE,WED,THU,FRI,SAT", key="old")
+    [(key, version, data)] = site.backend.scan(chain_key("sync:old"))
+    site.backend.commit("v", [[Write(key, version, data.decode().replace("SUN,MON,TUE,WED,THU,FRI,SAT", "0-6"))]])
+    # That write left it out of the index, and these put it back.
+    site.run("pause", "sync:old")
+    site.run("resume", "sync:old")
+    site.advance("2h")
+    [chain] = site.json("status", "sync:old")
+    assert chain["schedule"] == "0 0 * * * 0-6 UTC"
+    assert chain["passes"] >= 2
+
+
+def test_a_clock_that_is_behind_the_workers_last_word_needs_a_person(site):
+    result = site.run("check")
+    assert result.code == 1
+    assert "Problem: The backend's clock has stepped back" in result.out
+
+
+def test_a_one_off_override_moves_only_the_next_run(nights):
+    site = nights.site
+    declared, soon = site.status("nightly").schedule, site.clock.now.replace(microsecond=0) + timedelta(minutes=1)
+    assert site.run("reschedule", "nightly", f"at {soon.isoformat()}").code == 0
+    site.advance("2m")
+    assert (nights.ran, site.status("nightly").schedule) == ([soon], declared)
+
+
+def test_a_clash_between_two_apps_needs_a_person(make_site):
+    site = make_site(offset=-timedelta(seconds=20))
+    other = site.app()
+    other.actor(lambda: None, actor_name="sweep", recurring="every 1h", queue_name="other")
+    site.boot(other)
+    site.advance("20s")
+    result, report = site.run("check"), site.json("check")
+    assert (result.code, report["healthy"]) == (1, False)
+    assert [finding["kind"] for finding in report["findings"] if finding["needs_person"]] == ["clash"]
+    assert "Problem: Two apps declare" in result.out and "Problem: Two apps declare" in site.run("status").out
