@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from datetime import datetime
 from itertools import islice
+from operator import itemgetter
 
 from ..backends.findings import Finding, findings, read_manifests
 from ..backends.processes import processes
@@ -20,6 +21,7 @@ from . import describing, names, occurrences
 from .names import Found
 
 UPCOMING_LIMIT = 1_000_000
+_WHEN_AND_NAME = itemgetter(0, 1)
 
 
 class Reports:
@@ -136,9 +138,9 @@ class Reports:
                 break
             if len(listed) > 2 * most:
                 # Nothing later than the last of these can be among the first.
-                listed = sorted(listed)[:most]
+                listed = sorted(listed, key=_WHEN_AND_NAME)[:most]
                 end = listed[-1][0]
-        listed = sorted(listed)[:most]
+        listed = sorted(listed, key=_WHEN_AND_NAME)[:most]
         if len(listed) > UPCOMING_LIMIT:
             raise ValueError(
                 f"That is over {UPCOMING_LIMIT:,} passes. Ask for less time or fewer chains, or give a limit."
