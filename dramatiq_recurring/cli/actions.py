@@ -5,9 +5,9 @@ from __future__ import annotations
 import gc
 from argparse import Namespace
 
-from ..operations import words
+from ..operations import times, words
 from ..rules.records import Outcome
-from . import history_table, times
+from . import history_table
 from .failures import UNHEALTHY, Failure
 from .output import Output
 from .target import Target

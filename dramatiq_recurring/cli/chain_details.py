@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from zoneinfo import ZoneInfo
 
-from ..operations import words
+from ..operations import times, words
 from ..status import ChainDetail
-from . import history_table, times
+from . import history_table
 
 #: Characters of a chain's arguments or state that are shown. JSON has them whole.
 _MOST_SHOWN = 300

@@ -12,10 +12,10 @@ from msgspec.structs import asdict
 
 from .. import backends
 from ..backends.findings import Finding
-from ..operations import selection, words
+from ..operations import selection, times, words
 from ..schedules import format_duration, parse_schedule, parse_zone, zone_data_version
 from ..schedules.wall_clock import WallClockSchedule
-from . import actions, chain_details, history_table, status_table, times
+from . import actions, chain_details, history_table, status_table
 from .failures import UNHEALTHY, Failure
 from .output import Cell, Output, Row
 from .target import Target
@@ -31,23 +31,22 @@ def run(options: Namespace, target: Target, output: Output) -> int:
 
 def _status(options: Namespace, target: Target, output: Output) -> None:
     control = target.control
-    named = selection.named(control, options.name)
+    filtered = options.state or options.problems or options.limit is not None
+    detail = selection.exactly(control, options.name) if options.name and not filtered else None
+    named = [detail.status] if detail else selection.named(control, options.name)
     chains = selection.narrowed(named, options.state or (), options.problems)
     limit = selection.ROW_LIMIT if options.limit is None and not options.json else options.limit
     shown = selection.by_urgency(chains)[: limit or None]
-    one = selection.singled_out(shown, named, options.name)
-    detail = control.detail(one.name) if one else None
     if options.json:
         more = {key: value for key, value in asdict(detail).items() if key != "status"} if detail else {}
-        output.json([asdict(chain) | {"detail": more} if chain is one else chain for chain in shown])
+        output.json([asdict(detail.status) | {"detail": more}] if detail else shown)
         return
     if chains:
-        status_table.show(output, shown, chains, summary=len(chains) > 1 or not detail)
+        status_table.show(output, shown, chains, summary=not detail)
     else:
         output.lines(["No chain matches." if named or options.name else target.no_chains()])
     if detail:
-        heading = [f"{detail.status.name}:"] if len(chains) > 1 else []
-        output.lines(["", *heading, *chain_details.lines(detail, target.zone(options.timezone or detail.zone))])
+        output.lines(["", *chain_details.lines(detail, target.zone(options.timezone or detail.zone))])
     if findings := control.findings():
         output.lines([""])
         output.sentences(map(_finding, findings))

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from zoneinfo import ZoneInfo
 
-from ..operations import selection, words
+from ..operations import selection, times, words
 from ..rules.records import Cause
 from ..status import Action, PastPass
-from . import times
 from .output import OUTCOME_STYLES, Cell, Output, Row
 
 _CAUSES = {Cause.TRIGGER: "triggered", Cause.MESSAGE: "sent as a message", Cause.BACKFILL: "backfill"}

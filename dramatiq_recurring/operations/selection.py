@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
+from contextlib import suppress
 
-from ..rules.records import Outcome
-from ..status import ChainStatus, State
+from ..backends.store import NONSENSE
+from ..errors import ChainNotFound
+from ..rules.records import Outcome, chain_key
+from ..status import ChainDetail, ChainStatus, State
 from .control import Control
 
 ROW_LIMIT = 50
@@ -26,24 +29,22 @@ def label(chain: ChainStatus) -> str:
 
 
 def named(control: Control, name: str) -> list[ChainStatus]:
-    """Chains whose names start with `name`, in which `*` is any text. Failing that, the sequences with such a step."""
+    """Chains whose names start with `name`, in which `*` is any text. Failing that, the sequence with such a step."""
     prefix, *rest = name.split("*")
     chains = control.status(prefix)
     if rest:
         pattern = re.compile(re.escape(prefix) + "".join(f"(?>.*?{re.escape(part)})" for part in rest), re.DOTALL)
         return [chain for chain in chains if pattern.match(chain.name)]
-    if chains or not name:
-        return chains
-    chains = [c for c in control.status() if any(name in (step, f"{c.name}/{step}") for step in c.steps)]
-    if not chains:
-        control.history(name)  # Raises, with the nearest name.
-    return chains
+    return chains if chains or not name else [control.detail(name).status]
 
 
-def singled_out(shown: list[ChainStatus], matching: list[ChainStatus], name: str) -> ChainStatus | None:
-    """The chain to say everything about: the one of exactly this name, or else its only match."""
-    only = bool(name) and len(matching) == 1
-    return next((c for c in shown if (only or c.name == name) and c.state is not State.UNREADABLE), None)
+def exactly(control: Control, name: str) -> ChainDetail | None:
+    """The chain of this very name, with no scan. None if there is none, or if only `named` can say what is wrong."""
+    snapshot = control.store.read([chain_key(name)]).get(chain_key(name))
+    if snapshot is not None and not snapshot.unreadable:
+        with suppress(ChainNotFound, *NONSENSE):
+            return control.detail(name, exact=True)
+    return None
 
 
 def narrowed(chains: list[ChainStatus], states: Collection[str], problems: bool) -> list[ChainStatus]:

@@ -29,7 +29,7 @@ class At(Schedule):
     def __str__(self) -> str:
         # A worker that knows no one-offs reads this as a calendar expression for the same instant. The "T" tells the
         # two apart: a calendar schedule's own text has a space there.
-        return f"{self.when:%Y-%m-%dT%H:%M:%S} UTC"
+        return f"{self.when.isoformat()[:19]} UTC"
 
 
 def at(when: datetime | str) -> At:
@@ -60,4 +60,4 @@ def _read_moment(value: object) -> datetime:
     if not _EARLIEST <= moment <= _LATEST:
         raise ScheduleError(f"{moment.isoformat()} is out of range. Write a time from 1970-01-02 to 2199-12-31.")
     moment = moment.astimezone(UTC)
-    return moment + timedelta(microseconds=-moment.microsecond % 1_000_000)
+    return moment + timedelta(microseconds=1_000_000 - moment.microsecond) if moment.microsecond else moment

@@ -21,7 +21,8 @@ _INTERVAL = re.compile(r"@?(every|after)(?: (.*?))?(?: from (.*))?", re.IGNORECA
 _AWS_RATE = re.compile(r"rate ?\((.*)\)", re.IGNORECASE)
 # Quotes come along from environment files and from other schedulers' docs.
 _QUOTED = re.compile("[\"'`\u201c\u2018](.*)[\"'`\u201d\u2019]")
-_ONE_OFF = re.compile(r"at (\d{4}-\d\d-\d\d.*)|(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d UTC)", re.IGNORECASE)
+_STORED_ONE_OFF = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d UTC")
+_ONE_OFF = re.compile(rf"at (\d{{4}}-\d\d-\d\d.*)|({_STORED_ONE_OFF.pattern})", re.IGNORECASE)
 
 
 def parse_schedule(text: str, timezone: str | ZoneInfo = "UTC") -> Schedule:
@@ -36,6 +37,9 @@ def parse_schedule(text: str, timezone: str | ZoneInfo = "UTC") -> Schedule:
 
 def parse_stored_schedule(text: str) -> Schedule:
     """The schedule whose `str()` this is, even if the same text would be refused as ambiguous when typed."""
+    if _STORED_ONE_OFF.fullmatch(text):
+        # Ahead of the rest, since each of 100,000 one-offs has a text of its own.
+        return At(datetime.fromisoformat(text[:19] + "Z"))
     return stored_cron(text) if text[:1] in "*0123456789" and _is_cron(text) else parse_schedule(text)
 
 

@@ -11,9 +11,7 @@ import pytest
 
 from dramatiq_recurring import current_pass
 from dramatiq_recurring.backends.base import Write
-from dramatiq_recurring.cli import times
-from dramatiq_recurring.cli.failures import Failure
-from dramatiq_recurring.operations import control
+from dramatiq_recurring.operations import control, times
 from dramatiq_recurring.rules.records import chain_key
 
 from .conftest import HOSTILE, HOSTILE_SHOWN, assert_error, without_colour
@@ -59,13 +57,17 @@ def test_status_of_one_chain_says_everything_about_it(site):
     site.code.recurring.schedule("sync", "weekdays at 9am Asia/Tokyo", key="acme", args=["acme"], jitter="5m")
     site.code.recurring.schedule("sync", "every 1h", key="acme2")
     out = site.run("status", "sync:acme").out
-    assert "sync:acme2" in out
+    assert "sync:acme2" not in out
     assert re.search(r"schedule +At 09:00 on Monday through Friday \(Asia/Tokyo\)\nnext +\S+T09:0\S+\+09:00", out)
     assert "jitter=" in out and '["acme"]' in out
-    assert {chain["name"]: "detail" in chain for chain in site.json("status", "sync:acme")} == {
-        "sync:acme": True,
-        "sync:acme2": False,
-    }
+    [chain] = site.json("status", "sync:acme")
+    assert (chain["name"], chain["detail"]["zone"]) == ("sync:acme", "Asia/Tokyo")
+    assert [chain["name"] for chain in site.json("status", "sync:acme*")] == ["sync:acme", "sync:acme2"]
+
+
+def test_status_of_one_unreadable_chain_says_why(site):
+    site.backend.commit("v", [[Write(chain_key("zebra"), "", "not JSON")]])
+    assert "! unreadable" in site.run("status", "zebra").out
 
 
 @pytest.mark.parametrize("terminal", [False, True])
@@ -176,7 +178,7 @@ def test_a_mistake_changes_nothing(site, argv, phrase):
 
 
 def test_a_time_that_comes_twice_needs_its_offset():
-    with pytest.raises(Failure, match=r"02:30:00\+02:00 or 2027-10-31T02:30:00\+01:00"):
+    with pytest.raises(ValueError, match=r"02:30:00\+02:00 or 2027-10-31T02:30:00\+01:00"):
         times.read("--at", "2027-10-31 02:30", ZoneInfo("Europe/Berlin"), datetime.now)
 
 

@@ -1,4 +1,4 @@
-"""Times as a person reads and types them. A command reads them in the zone that it shows them in."""
+"""Times as a person reads and types them. They are read in the zone that they are shown in."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from zoneinfo import ZoneInfo
 
 from ..schedules import parse_duration
 from ..schedules.text import tidy
-from .failures import Failure
 
 
 def read(option: str, text: str, zone: ZoneInfo, now: Callable[[], datetime]) -> datetime:
@@ -23,12 +22,12 @@ def read(option: str, text: str, zone: ZoneInfo, now: Callable[[], datetime]) ->
         first, second = (moment.replace(tzinfo=moment.tzinfo or zone, fold=fold) for fold in (0, 1))
         repeated = first.astimezone(UTC) < second.astimezone(UTC)
     except (ValueError, OverflowError):
-        raise Failure(
+        raise ValueError(
             f"{option} {text!r} is not an ISO time. Write one like 2027-01-01T09:00, 2027-01-01T09:00+01:00, "
             "'3d ago' or now."
         ) from None
     if repeated:
-        raise Failure(f"{option} {text!r} comes twice in {zone}. Write {first.isoformat()} or {second.isoformat()}.")
+        raise ValueError(f"{option} {text!r} comes twice in {zone}. Write {first.isoformat()} or {second.isoformat()}.")
     return first.astimezone(UTC)
 
 
