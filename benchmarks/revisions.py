@@ -27,7 +27,13 @@ def export(revision: str) -> Path:
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder, filter="data")
-    compileall.compile_dir(folder, quiet=1)  # Or the first boot that is timed would pay for it.
+    return folder
+
+
+@functools.cache
+def _compiled(folder: Path) -> Path:
+    """As an install would leave it. Otherwise a start that is timed may include the compiler."""
+    compileall.compile_dir(folder / "dramatiq_recurring", quiet=1)
     return folder
 
 
@@ -37,4 +43,5 @@ def launch_options(revision: str | None, variables: dict[str, str]) -> dict:
     foreign = ("DRAMATIQ_", "CELERY_", "OTEL_")
     inherited = {name: value for name, value in os.environ.items() if not name.upper().startswith(foreign)}
     # Python and Dramatiq both look in the working folder first.
-    return {"cwd": export(revision) if revision else ROOT, "env": inherited | variables | {"PYTHONPATH": str(ROOT)}}
+    folder = _compiled(export(revision) if revision else ROOT)
+    return {"cwd": folder, "env": inherited | variables | {"PYTHONPATH": str(ROOT)}}

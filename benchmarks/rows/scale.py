@@ -38,7 +38,9 @@ def commands_on_one_of_many(plan: Plan) -> Iterator[Figure]:
         readings = {}
         for line in "trigger tick:7", "status tick:7", "history tick:7", "pause tick:7", "resume tick:7":
             readings |= _time_command(fleet, line, target=0.5)
-        return readings | _time_command(fleet, "upcoming 1h", target=3)
+        for line in "upcoming 1h", "upcoming 1h --json":
+            readings |= _time_command(fleet, line, target=3)
+        return readings
 
     return _repeat(plan, plan.count or 100_000, run, compared=False)
 
