@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 
-import msgspec
 from msgspec.structs import replace
 
 from ..errors import BackendError
@@ -16,7 +15,7 @@ from ..rules import chains, encoding, rollbacks
 from ..rules.encoding import Newer, Unreadable
 from ..rules.fleet import UNKNOWN
 from ..rules.fleet_records import SERVER_KEY
-from ..rules.records import BLANK, FLEET_KEY, Entry, Hold, Record
+from ..rules.records import BLANK, FLEET_KEY, Hold, Record
 from .base import BATCH_BYTES, Backend, Rejected, Row, Write
 from .cache import MISSING, Cache, Snapshot
 from .clock import Clock
@@ -104,15 +103,6 @@ class Store:
     def scan(self, prefix: str) -> Iterator[tuple[str, Snapshot]]:
         return map(_open, self.backend.scan(prefix))
 
-    def history(self, key: str) -> list[Entry]:
-        entries = []
-        for data in self.backend.history(key):
-            try:
-                entries.append(msgspec.json.decode(data, type=Entry))
-            except msgspec.DecodeError:
-                continue
-        return sorted(entries, key=lambda entry: (entry.started, entry.number))
-
     def delete(self, key: str, snapshot: Snapshot) -> bool:
         """Delete a record whatever it holds, readable or not."""
         return self.backend.commit("", [[Write(key, snapshot.version, "")]], self.continuity.server.run)[1][0]
@@ -159,6 +149,9 @@ class Store:
         missing = [(key, MISSING) for key in asked[:answered] if key not in found]
         found.more = full or 0 < limit <= len(rows) - answered + len(missing)
         self._remember([*missing, *found.items()])
+        for key in (FLEET_KEY, SERVER_KEY):
+            if key not in keys:
+                found.pop(key, None)
         return found, asked[answered:]
 
     def _remember(self, seen: list[tuple[str, Snapshot]]) -> None:

@@ -1,6 +1,7 @@
 """What is wrong with a backend or a fleet, rather than with one chain, is logged, counted and shown."""
 
 import json
+import time
 from contextlib import closing
 
 import pytest
@@ -11,9 +12,10 @@ from dramatiq_recurring.backends.base import Write
 from dramatiq_recurring.backends.processes import processes
 from dramatiq_recurring.rules.units import SECOND
 from tests import servers
+from tests.proxy import Proxy
 from tests.world import World
 
-from .kit import found, warnings
+from .kit import found, through, warnings
 
 
 @pytest.fixture
@@ -141,3 +143,19 @@ def test_each_process_is_listed_until_it_leaves_or_has_long_been_silent(world):
     world.advance("11m")
     assert list(processes(store)) == [staying.engine.context.worker]
     assert len(list(world.backend.scan("worker:"))) == 1
+
+
+def test_an_idle_worker_makes_at_most_three_calls_in_two_seconds(make_fleet, redis_server):
+    with Proxy(redis_server.port) as proxy:
+        fleet = make_fleet(redis_server.url, through(proxy, redis_server))
+        fleet.write("""
+            set_up()
+            dramatiq.actor(lambda: None, actor_name="yearly", recurring="0 0 29 2 *")
+        """)
+        fleet.start()
+        fleet.wait_until(lambda: processes(fleet.control.store))
+        time.sleep(1)
+        before, began = proxy.requests, time.monotonic()
+        time.sleep(6)
+        # One more, since the window may begin and end with a call.
+        assert 0 < proxy.requests - before <= 1.5 * (time.monotonic() - began) + 1
