@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -88,12 +89,15 @@ class Fleet:
     def run(self, command: Command, *, timeout: float = 120) -> None:
         """Run a command to its end, and insist that it succeeds."""
         process = self._spawn(command, self.load, quiet=True)
+        # Given a timeout, `wait` polls, and every command's time would be rounded up to 50 ms.
+        alarm = threading.Timer(timeout, process.kill)
+        alarm.start()
         try:
-            if process.wait(timeout) != 0:
-                raise self.error(f"`{' '.join(command)}` exited with {process.returncode}")
-        except subprocess.TimeoutExpired:
-            raise self.error(f"`{' '.join(command)}` took more than {timeout} s") from None
+            if process.wait() != 0:
+                what = f"took more than {timeout} s" if alarm.finished.is_set() else f"exited with {process.returncode}"
+                raise self.error(f"`{' '.join(command)}` {what}")
         finally:
+            alarm.cancel()
             _kill(process)
 
     def crash(self, worker_pid: int) -> None:
