@@ -1,10 +1,13 @@
 PYTHON ?= python3
 TEST_WORKERS ?= 4
 
-.PHONY: demo test lint bench
+.PHONY: demo demo-web test lint bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
+
+demo-web: .venv-demo/ready
+	.venv-demo/bin/python examples/demo_web.py $(ARGS)
 
 test: .venv/ready
 	.venv/bin/pytest -n $(TEST_WORKERS) --dist worksteal
@@ -20,18 +23,18 @@ bench: .venv-bench/ready
 
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/pip install --quiet --editable ".[otel]"
+	.venv-demo/bin/pip install --quiet --editable ".[otel,web]"
 	touch $@
 
 # Dependency groups need pip 25.1.
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet "pip>=25.1"
-	.venv/bin/pip install --quiet --editable ".[redis,postgres,otel]" --group test --group lint
+	.venv/bin/pip install --quiet --editable ".[redis,postgres,otel,web]" --group test --group lint
 	touch $@
 
 .venv-bench/ready: pyproject.toml benchmarks/requirements.txt benchmarks/package.json
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install --quiet --editable ".[redis,postgres,otel]" --requirement benchmarks/requirements.txt
+	.venv-bench/bin/pip install --quiet --editable ".[redis,postgres,otel,web]" --requirement benchmarks/requirements.txt
 	if command -v npm >/dev/null; then npm install --silent --prefix benchmarks; fi
 	touch $@

@@ -49,6 +49,14 @@ def add_commands(parser: ArgumentParser, add_options: Callable[[ArgumentParser],
     preview.add_argument("--after", default="now", metavar="TIME", help="a date and time (default: now)")
     preview.add_argument("--count", type=_number(1, _MOST_OCCURRENCES), default=5, metavar="N", help="(default: 5)")
 
+    web = add("web", "serve the dashboard")
+    web.add_argument("--port", type=_number(0, 65535), default=8787, metavar="N", help="(default: 8787)")
+    web.add_argument(
+        "--host", default="127.0.0.1", metavar="ADDRESS", help="any but loopback needs $DRAMATIQ_RECURRING_WEB_PASSWORD"
+    )
+    web.add_argument("--trace-url", metavar="TEMPLATE", help="a link to each trace, with {trace_id} in it")
+    web.add_argument("--read-only", action="store_true", help="allow no actions")
+
     add("schema", "print the SQL that creates the Postgres backend's tables")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable
@@ -168,6 +169,15 @@ def _schema(options: Namespace, target: Target, output: Output) -> None:
         output.lines(sql.splitlines())
 
 
+def _web(options: Namespace, target: Target, output: Output) -> None:
+    from ..web.server import serve
+
+    gc.enable()  # `main` turns it off, for commands that are brief.
+    serve(
+        target.control, host=options.host, port=options.port, trace_url=options.trace_url, read_only=options.read_only
+    )
+
+
 _COMMANDS: dict[str, Callable[[Namespace, Target, Output], int | None]] = {
     "status": _status,
     "check": _check,
@@ -181,5 +191,6 @@ _COMMANDS: dict[str, Callable[[Namespace, Target, Output], int | None]] = {
     "cancel": actions.cancel,
     "remove": actions.remove,
     "next": _next,
+    "web": _web,
     "schema": _schema,
 }

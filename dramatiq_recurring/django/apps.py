@@ -1,4 +1,4 @@
-"""The app that supplies `manage.py recurring`. It has no models."""
+"""The app that supplies `manage.py recurring` and the permission to act in the dashboard. It has no tables."""
 
 from django.apps import AppConfig
 

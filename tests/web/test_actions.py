@@ -1,0 +1,214 @@
+"""What the forms do, and who may send them."""
+
+import html
+import re
+
+import pytest
+from werkzeug.test import Client
+
+from dramatiq_recurring import current_pass
+from dramatiq_recurring.status import Action
+from dramatiq_recurring.web import Dashboard
+from tests.fleet import wait_until
+
+from . import scenes
+from .conftest import client_for
+from .test_pages import names, words
+
+ACTIONS = [
+    "pause",
+    "resume",
+    "trigger",
+    "cancel",
+    "backfill",
+    "cancel-backfill",
+    "reschedule",
+    "end-override",
+    "remove",
+]
+
+
+@pytest.fixture
+def world(quick_world):
+    """Three days of a nightly job, a sequence and two tenants. `ran` has the passes since then."""
+    world, app = quick_world, quick_world.app()
+    world.ran = []
+
+    def body():
+        this = current_pass()
+        world.ran.append(f"{this.scheduled_at:%d %H:%M}")
+
+    app.actor(body, actor_name="nightly", recurring="0 3 * * *")
+    steps = [app.actor(lambda name=name: world.ran.append(name), actor_name=name) for name in "ab"]
+    app.recurring.sequence("both", "0 0 1 1 *", steps)
+    tenant = app.actor(lambda: None, actor_name="tenant")
+    world.boot(app)
+    app.recurring.schedule_many(tenant, dict.fromkeys(["*", scenes.ODD], "0 0 1 1 *"))
+    world.advance("3d")
+    world.ran.clear()
+    return world
+
+
+def recorded(world, name):
+    return [(item.action, item.by) for item in reversed(world.control.activity(name)) if isinstance(item, Action)]
+
+
+def test_pause_and_resume_show_at_once_and_are_recorded_under_the_users_name(world):
+    client, name = client_for(world.control), f"tenant:{scenes.ODD}"
+    assert names(client.get("/?state=paused")) == []
+    response = client.act("pause", name, reason="stocktake")
+    assert response.status_code == 303
+    assert re.search("Paused. A running pass will finish.*Paused: stocktake", words(client.get(response.location)))
+    wait_until(lambda: names(client.get("/?state=paused")) == [name])
+    client.act("resume", name)
+    assert world.status(name).state == "scheduled"
+    assert recorded(world, name) == [("pause", "sam"), ("resume", "sam")]
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "expected"),
+    [
+        ("nightly", {"at": " "}, ["07 00:00"]),
+        ("nightly", {"at": "2027-01-05 12:00", "zone": "Asia/Tokyo"}, ["05 03:00"]),
+        ("both", {"step": ""}, ["a", "b"]),
+        ("both", {"step": "b"}, ["b"]),
+    ],
+)
+def test_trigger(world, name, fields, expected):
+    assert client_for(world.control).act("trigger", name, **fields).status_code == 303
+    world.advance("5s")
+    assert world.ran == expected
+
+
+def test_a_backfill_is_counted_first_and_then_runs_what_was_counted(world):
+    client = client_for(world.control)
+    response = client.act("backfill", "nightly", start="2d ago", end="now")
+    assert "This makes 2 passes" in words(response)
+    world.advance("4h")
+    assert world.ran == ["07 03:00"]
+    fields = dict(re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', html.unescape(response.text)))
+    assert client.act("backfill", "nightly", **fields).status_code == 303
+    assert "Backfill running: 0/2" in words(client.get("/chain?name=nightly"))
+    world.advance("1m")
+    assert world.ran[1:] == ["05 03:00", "06 03:00"]
+
+
+def test_a_backfill_can_be_cancelled(world):
+    client = client_for(world.control)
+    client.act("backfill", "nightly", start="2d ago", end="now", confirmed="yes")
+    assert "is cancelled" in client.get(client.act("cancel-backfill", "nightly").location).text
+    world.advance("1m")
+    assert world.ran == []
+    assert "nothing was cancelled" in client.get(client.act("cancel-backfill", "nightly").location).text
+
+
+def test_reschedule_and_end_the_override(world):
+    client = client_for(world.control)
+    client.act("reschedule", "nightly", schedule="0 5 * * *")
+    world.advance("1d")
+    client.act("end-override", "nightly")
+    world.advance("1d")
+    assert world.ran == ["07 05:00", "08 03:00"]
+    assert recorded(world, "nightly") == [("reschedule", "sam"), ("end override", "sam")]
+
+
+def test_remove_takes_a_tenant_or_a_corrupt_record_and_a_removed_name_is_no_pattern(world):
+    client = client_for(world.control)
+    scenes.corrupt(world, "broken")
+    for name in ("tenant:*", "broken"):
+        assert "is removed" in client.get(client.act("remove", name).location).text
+    assert client.act("pause", "tenant:*").status_code == 404
+    assert {status.name: status.state for status in world.control.status()} == dict.fromkeys(
+        ["both", "nightly", f"tenant:{scenes.ODD}"], "scheduled"
+    )
+
+
+@pytest.mark.parametrize(
+    ("action", "fields", "phrase"),
+    [
+        ("remove", {}, "A live worker declares 'nightly'"),
+        ("pause", {"reason": "x" * 1001}, "over the limit of 1000"),
+        ("trigger", {"at": "2027-01-05 04:00"}, "The nearest are 2027-01-05T03:00:00+00:00 and"),
+        ("trigger", {"at": "teatime"}, "'teatime' is not"),
+        ("backfill", {"start": "2027-01-05", "end": "2030-01-01"}, "is in the future"),
+        ("reschedule", {"schedule": "5m"}, 'Write "every 5m"'),
+    ],
+)
+def test_a_refusal_names_its_cause_and_keeps_what_was_typed(world, action, fields, phrase):
+    response = client_for(world.control).act(action, "nightly", **fields)
+    assert response.status_code == 400 and phrase in words(response)
+    assert all(f'value="{value}"' in response.text for value in fields.values())
+    assert recorded(world, "nightly") == []
+
+
+def test_a_huge_form_is_refused(world):
+    assert client_for(world.control).act("pause", "nightly", reason="x" * 100_000).status_code == 413
+
+
+def test_a_get_only_asks(world):
+    client, before = client_for(world.control), world.control.status()
+    for action in ACTIONS:
+        assert 'method="post"' in client.get(f"/chain/{action}?name=tenant:*&schedule=every+1s&confirmed=yes").text
+    assert world.control.status() == before
+
+
+def test_a_viewer_is_offered_no_action_and_refused_each(world):
+    client, before = client_for(world.control, "view"), world.control.status()
+    page = client.get("/chain?name=both")
+    assert page.status_code == 200 and "/chain/" not in page.text
+    for action in ACTIONS:
+        assert client.act(action, "tenant:*", schedule="every 1s").status_code == 403
+    assert world.control.status() == before
+
+
+@pytest.mark.parametrize(("answer", "status"), [("none", 403), (("none", "sam"), 403), (True, 500), (None, 500)])
+def test_any_answer_but_view_or_act_shows_nothing(world, answer, status):
+    client = client_for(world.control, answer)
+    for path in ("/", "/chain?name=nightly", "/timeline", "/leases", "/workers", "/static/dashboard.js", "/nothing"):
+        response = client.get(path)
+        assert (response.status_code, response.mimetype) == (status, "text/plain")
+    assert client.act("pause", "nightly").status_code == status
+    assert recorded(world, "nightly") == []
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Sec-Fetch-Site": "cross-site", "Origin": "http://localhost"}, 403),
+        ({"Sec-Fetch-Site": "same-site"}, 403),
+        ({"Origin": "http://localhost:81"}, 403),
+        ({"Origin": "null"}, 403),
+        ({}, 403),
+        ({"Origin": "http://localhost"}, 303),
+    ],
+)
+def test_only_the_dashboards_own_pages_may_post(world, headers, status):
+    client = client_for(world.control, "act")
+    response = client.post("/chain/pause?name=nightly", headers=headers, environ_base={"REMOTE_USER": "kim"})
+    assert response.status_code == status
+    assert recorded(world, "nightly") == ([("pause", "kim")] if status == 303 else [])
+
+
+def test_every_answer_has_a_strict_policy_and_is_not_stored(world):
+    for access, path in [("view", "/"), ("view", "/nothing"), ("none", "/")]:
+        headers = client_for(world.control, access).get(path).headers
+        policy = headers["Content-Security-Policy"]
+        assert "default-src 'none'" in policy and "frame-ancestors 'none'" in policy and "unsafe" not in policy
+        assert headers["Cache-Control"] == "no-store"
+
+
+def test_a_dashboard_needs_authorize_and_a_trace_url_that_is_a_link(world):
+    with pytest.raises(TypeError, match="authorize"):
+        Dashboard(world.control)
+    with pytest.raises(TypeError, match="authorize must be a function"):
+        Dashboard(world.control, authorize="act")
+    for wrong in ("javascript:go('{trace_id}')", "https://traces.invalid/"):
+        with pytest.raises(ValueError, match="trace URL must"):
+            Dashboard(world.control, authorize=str, trace_url=wrong)
+
+
+def test_links_keep_any_prefix(world):
+    client = Client(Dashboard(world.control, authorize=lambda request: "act"))
+    page = client.get("/chain?name=both", base_url="http://localhost/ops/café/").text
+    links = re.findall(r'(?:href|src|action|data-live|data-root)="([^"#][^"]*)', page)
+    assert len(links) > 10 and all(link.startswith("/ops/café/") for link in links)

@@ -1,0 +1,206 @@
+"""What the pages say."""
+
+import html
+import re
+from urllib.parse import urlencode
+from zoneinfo import ZoneInfo
+
+import pytest
+
+from dramatiq_recurring.web import pages, timeline
+from dramatiq_recurring.web.survey import Survey
+
+from .conftest import client_for
+from .scenes import ODD, PASSWORD
+
+
+def words(response):
+    body = response.text.partition("<body>")[2]
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", body)).split())
+
+
+def names(response):
+    return [html.unescape(name) for name in re.findall(r'<th scope="row">\s*<[^>]*>([^<]*)', response.text)]
+
+
+def test_the_overview_puts_problems_first_with_their_causes_and_folds_tenants(busy):
+    response = client_for(busy.control).get("/")
+    troubled = ["broken", "old_export", "send_alerts", "sync_shop"]
+    assert names(response) == [*troubled, "bill_customers", f"echo:{ODD}", "poll_reactions", "report", "send_digest"]
+    for phrase in (
+        "38 chains, 4 with problems",
+        "Unreadable: it is corrupt",
+        "Orphaned: no live worker declares it",
+        "sync_shop 30 chains 1 failing",
+        "sync_shop:7 Stale: no success yet Failed: PermissionError: the shop's token was revoked",
+        f"Paused: {ODD}",
+        "Rescheduled by sam, from Mon..Fri 10:00 Australia/Melbourne",
+    ):
+        assert phrase in words(response)
+
+
+@pytest.mark.parametrize(
+    ("query", "expected"),
+    [
+        ({"state": "failing"}, ["send_alerts", "sync_shop:7"]),
+        ({"state": "problems", "actor": "sync_shop"}, ["sync_shop:7"]),
+        ({"q": "  SEND  "}, ["send_alerts", "send_digest"]),
+        ({"q": "shop*:29"}, ["sync_shop:29"]),
+        ({"q": "build"}, ["report"]),
+        ({"q": ODD}, [f"echo:{ODD}"]),
+        ({"q": "nothing"}, []),
+    ],
+)
+def test_filters_and_search_are_in_the_url(busy, query, expected):
+    response = client_for(busy.control).get("/", query_string=query)
+    assert names(response) == expected
+    assert ("No chain matches" in response.text) == (not expected)
+
+
+def test_pages_of_a_long_list_leave_no_chain_out(busy, monkeypatch):
+    monkeypatch.setattr(pages, "ROWS", 12)
+    client, path, seen = client_for(busy.control), "/?actor=sync_shop", []
+    while path:
+        response = client.get(path)
+        seen += names(response)
+        path = html.unescape("".join(re.findall(r'href="([^"]*)" rel="next"', response.text)))
+    assert sorted(seen) == sorted(f"sync_shop:{shop}" for shop in range(30))
+    assert names(client.get("/?actor=sync_shop&page=99")) == seen[-6:]
+
+
+def test_every_link_works_and_no_page_has_users_markup_or_a_password(busy):
+    client, queue, seen, odd = client_for(busy.control), ["/"], set(), 0
+    while queue:
+        response = client.get(path := queue.pop())
+        assert response.status_code == 200, path
+        assert "<img src=x" not in response.text and PASSWORD not in response.text, path
+        odd += ODD in words(response)
+        for link in map(html.unescape, re.findall(r'(?:href|src)="(/[^"#]*)', response.text)):
+            # Of links that differ only in a number, one will do.
+            if (kind := re.sub(r"\d", "", link)) not in seen and "state=" not in path:
+                seen.add(kind)
+                queue.append(link)
+        response.close()
+    assert len(seen) > 60 and odd > 10
+
+
+def test_a_chains_page(busy):
+    response = client_for(busy.control).get("/chain?name=poll_reactions")
+    for phrase in ("Every 20 minutes", "warn_after 1m", '"count": 19', '"db_password": "***"', "group:github"):
+        assert phrase in words(response)
+    slow = [past for past in busy.control.history("poll_reactions") if past.duration.total_seconds() > 60]
+    assert response.text.count('<rect class="slow"') == len(slow) > 0
+    assert 'class="deadline"' in response.text and "Lateness" in response.text
+
+
+def test_a_sequence_shows_its_steps(busy):
+    assert re.search(
+        "export succeeded .* build succeeded .* mail succeeded .* Now ",
+        words(client_for(busy.control).get("/chain?name=report")),
+    )
+
+
+def test_history_shows_who_acted_and_can_show_only_failures(busy):
+    client = client_for(busy.control)
+    assert f"pause by {ODD} : {ODD}" in words(client.get("/chain?name=bill_customers"))
+    assert "No failure is in its history" in client.get("/chain?name=report&only=failures").text
+    assert "redis://app:***@" in words(client.get("/chain?name=send_alerts&only=failures")).partition("History")[2]
+
+
+def test_each_pass_links_to_its_trace(quick_world, spans):
+    app = quick_world.app()
+    app.actor(lambda: None, actor_name="sweep", recurring="every 1m")
+    quick_world.boot(app)
+    quick_world.advance("1s")
+    client = client_for(quick_world.control, trace_url='https://traces.invalid/?q={"id":"{trace_id}"}')
+    [span] = spans("pass sweep")
+    link = f'https://traces.invalid/?q={{"id":"{span.context.trace_id:032x}"}}'
+    assert link in html.unescape(client.get("/chain?name=sweep").text)
+
+
+@pytest.mark.parametrize(
+    ("zone", "expected"),
+    [
+        ("America/New_York", "19:30 (Tue 11:30 Melbourne)"),
+        ("Australia/Sydney", "Tue 5 Jan 11:30 in"),
+        ("../no/zone", "Tue 5 Jan 00:30 (11:30 Melbourne)"),
+    ],
+)
+def test_times_are_in_the_readers_zone_with_the_chains_own_beside_them(busy, zone, expected):
+    client = client_for(busy.control)
+    client.set_cookie("recurring_zone", zone)
+    assert expected in words(client.get("/chain?name=send_digest"))
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "phrase"),
+    [
+        ("/chain?name=nothing", 404, "There is no chain named 'nothing'"),
+        ("/chain", 404, "There is no chain named ''"),
+        ("/chain?name=%00%ff", 404, "There is no chain named"),
+        ("/chain?name=broken", 503, "it is corrupt"),
+        ("/chain/explode?name=report", 404, "Not Found"),
+        ("/?state=asleep", 400, "There is no state 'asleep'. Choose from problems, failing"),
+        ("/timeline?window=1y", 400, "Choose from 2m, 10m"),
+        ("/?" + urlencode({"q": "x" * 201}), 400, "over the limit of 200"),
+        ("/?page=x&done=you+are+hacked", 200, "38 chains"),
+    ],
+)
+def test_a_wrong_address_names_its_cause(busy, path, status, phrase):
+    response = client_for(busy.control).get(path)
+    assert response.status_code == status
+    assert phrase in words(response) and "hacked" not in response.text
+
+
+@pytest.mark.parametrize(
+    ("path", "phrase"),
+    [("/", "No chains yet"), ("/timeline", "No chains yet"), ("/leases", "No leases"), ("/workers", "No live workers")],
+)
+def test_an_empty_backend(quick_world, path, phrase):
+    assert phrase in client_for(quick_world.control).get(path).text
+
+
+def test_a_killed_worker_shows_as_silent(quick_world):
+    quick_world.boot(quick_world.app())
+    quick_world.kill(quick_world.boot(quick_world.app()))
+    quick_world.advance("2m")
+    assert "1 live worker, 1 silent" in words(client_for(quick_world.control).get("/workers"))
+
+
+def draw(world, window):
+    found = Survey(world.control)
+    return timeline.Timeline(found.rows, found.rows, found.at, window, world.control.history)
+
+
+def slices(path):
+    return [(int(first), int(last)) for first, last in re.findall(r"M(\d+) [^H]*H(\d+)", path)]
+
+
+@pytest.mark.parametrize("window", ["6h", "24h"])
+def test_the_timeline_marks_what_upcoming_lists(busy, window):
+    drawn = draw(busy, window)
+    for lane in drawn.lanes:
+        name = lane.name if lane.chain else lane.name + ":*"
+        if name != "broken":
+            due = {(each.at - drawn.start) // drawn.slice for each in busy.control.upcoming(window, name)}
+            marked = {first for first, _ in slices(lane.paths["due"])}
+            assert marked == {index for index in due if index < timeline.SLICES}, name
+
+
+def test_the_timeline_shows_overlaps_gaps_and_how_long_passes_take(quick_world):
+    world, app = quick_world, quick_world.app()
+    app.actor(lambda: world.advance("5m"), actor_name="slow", recurring="after 10m")
+    app.actor(lambda: None, actor_name="fast", recurring="every 1m", history_limit=3)
+    world.boot(app)
+    world.advance("10m")
+    world.control.pause("fast")
+    app.recurring.schedule_many(app.broker.get_actor("fast"), dict.fromkeys(range(50), "30 * * * *"))
+    drawn = draw(world, "1h")
+    crowd, fast, slow = sorted(drawn.lanes, key=lambda lane: (-lane.size, lane.name))
+    # A slice is 30 s, and the present is the 60th.
+    assert slices(slow.paths["succeeded"]) == [(40, 50)] and slow.known_from == 0
+    assert slices(slow.paths["due"]) == [(70, 80), (100, 110), (130, 140), (160, 170)]
+    assert slices(crowd.paths["due"]) == [(100, 100)]
+    assert (drawn.coming_peak, f"{drawn.coming_peak_at:%H:%M}") == (51, "00:30")
+    assert not fast.paths["due"] and fast.known_from == slices(fast.paths["succeeded"])[0][0] > 50
+    assert [text for _, text in drawn.labels(ZoneInfo("Asia/Kathmandu"))][:2] == ["05:30", "05:40"]

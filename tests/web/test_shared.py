@@ -1,0 +1,121 @@
+"""Readings are shared, paced and taken only for someone who is looking."""
+
+import subprocess
+import sys
+import threading
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from dramatiq_recurring import BackendError
+from dramatiq_recurring.web import shared
+from tests.fleet import wait_until
+
+from .conftest import client_for
+from .test_pages import words
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=1000.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(shared, "time", clock)
+    return clock
+
+
+def settle():
+    for thread in threading.enumerate():
+        if thread.name == "recurring-dashboard":
+            thread.join()
+
+
+def test_ten_tabs_make_the_calls_of_one(busy, clock, monkeypatch):
+    calls = []
+    for name in ("read", "scan", "history"):
+        real = getattr(busy.backend, name)
+        monkeypatch.setattr(busy.backend, name, lambda *args, real=real: calls.append(real) or real(*args))
+
+    def cost(tabs):
+        client = client_for(busy.control)
+        calls.clear()
+        for _ in range(2):
+            for path in ("/", "/timeline", "/chain?name=report", "/leases", "/workers") * tabs:
+                assert client.get(path, headers={"X-Refresh": "1"}).status_code == 200
+                settle()
+            clock.now += 2
+        return len(calls)
+
+    assert cost(10) <= 1.3 * cost(1)
+
+
+def test_a_slow_reading_takes_a_tenth_of_the_time_and_holds_no_request_up(clock):
+    readings, reads, go = shared.Shared(), [], threading.Semaphore(1)
+
+    def read():
+        go.acquire()
+        clock.now += 3
+        reads.append(clock.now)
+        return len(reads)
+
+    readings.get("key", read)
+    settle()
+    clock.now += 26
+    assert readings.get("key", read).age == 29
+    clock.now += 1
+    waiting = [readings.get("key", read) for _ in range(10)]
+    assert {(reading.value, reading.outdated) for reading in waiting} == {(1, False)}
+    go.release(10)
+    settle()
+    assert reads == [1003, 1033]
+
+
+def test_a_reading_that_nobody_asks_for_is_not_renewed_and_is_dropped(monkeypatch):
+    monkeypatch.setattr(shared, "FRESH", 0)
+    monkeypatch.setattr(shared, "KEPT", 0.05)
+    reads, dropped = [], threading.Event()
+
+    class Value:
+        def __del__(self):
+            dropped.set()
+
+    readings = shared.Shared()
+    readings.get("key", lambda: reads.append(time.time()) or Value())
+    assert dropped.wait(30) and len(reads) == 1
+
+
+def test_an_old_reading_is_never_passed_off_as_current(busy, clock, monkeypatch):
+    client, go = client_for(busy.control), threading.Event()
+    wait_until(lambda: "38 chains" in client.get("/").text)
+    assert "how things stood" not in words(client.get("/"))
+
+    def hang_then_fail(*args):
+        go.wait()
+        raise BackendError("redis://:sesame@localhost refused")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(busy.backend, "read", hang_then_fail)
+        clock.now += 60
+        page = words(client.get("/"))
+        go.set()
+        assert ", 60s ago" in page and "This is how things stood" in page and "38 chains" in page
+        settle()
+        page = words(client.get("/"))
+        assert "The backend can't be reached" in page and "38 chains" in page and "sesame" not in page
+        assert client.get("/chain?name=report").status_code == 503
+    clock.now += 2
+    wait_until(lambda: "how things stood" not in client.get("/").text)
+
+
+def test_a_process_forked_during_a_read_takes_its_own():
+    source = """
+import os, threading
+from dramatiq_recurring.web import shared
+shared._FIRST_PATIENCE = 0
+readings = shared.Shared()
+readings.get("key", threading.Event().wait)
+if os.fork() == 0:
+    shared._FIRST_PATIENCE = 30
+    os._exit(readings.get("key", lambda: 7).value or 1)
+os._exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert subprocess.run([sys.executable, "-c", source], timeout=60).returncode == 7
