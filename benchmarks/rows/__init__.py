@@ -1,6 +1,6 @@
 """The rows of the table, in order. Each takes a `Plan` and yields `Figure`s."""
 
-from benchmarks.rows import capacity, fairness, lateness, leases, messages, recovery, scale, variants
+from benchmarks.rows import capacity, dashboard, fairness, lateness, leases, messages, recovery, scale, variants
 
 ROWS = {
     "lateness": lateness.when_idle,
@@ -24,6 +24,7 @@ ROWS = {
     "keys": leases.left_behind,
     "oneoffs": scale.one_offs,
     "operations": scale.commands_on_one_of_many,
+    "dashboard": dashboard.ten_tabs,
 }
 
 #: What a comparison with another revision runs, unless it is given other rows.
