@@ -20,19 +20,19 @@ from .declaring import options as opts
 from .declaring.catalog import Catalog
 from .declaring.declarations import ActorLike
 from .declaring.options import Options, ScheduleLike
-from .errors import DeclarationError
+from .errors import DeclarationError, LeaseLost
 from .fanout.scope import Scope, current_scope
 from .operations.aio import AsyncControl, threaded
 from .operations.control import Control
 from .operations.tenants import Tenants
 from .rules.records import Outcome
 from .schedules import ScheduleError, parse_zone
-from .worker import handoff
+from .worker.adapter import handoff, retries
+from .worker.adapter.messages import OPTION, SCHEDULE_OPTION
 from .worker.context import Context
 from .worker.engine import Engine
-from .worker.loop import logger
-from .worker.passes import ActivePass
-from .worker.turns import OPTION, SCHEDULE_OPTION
+from .worker.loops import logger
+from .worker.passes import LocalPass
 
 _SWITCH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
@@ -213,9 +213,10 @@ class Recurring(Control, Middleware):
     def before_worker_boot(self, broker: Broker, worker: Worker) -> None:
         try:
             self._attach(broker)
-            engine = self.make_engine(worker, Store(self.store.backend, Clock()), handoff.queues(worker), self.enabled)
-            if self.handoff:
-                engine.hand_off(worker)
+            context = self.make_context(worker, Store(self.store.backend, Clock()), self.enabled)
+            engine = self.add_engine(worker, Engine(context, handoff.holding_queue_consumer(worker)))
+            if context.handoff:
+                handoff.install(engine, worker)
         except DeclarationError:
             raise
         except Exception as error:
@@ -226,7 +227,7 @@ class Recurring(Control, Middleware):
             logger.warning("No actor here uses the singleton queue %r.%s", queue, hint)
 
     def after_consumer_thread_boot(self, broker: Broker, thread: Any) -> None:
-        handoff.adopt(thread)
+        handoff.adopt(self._engine, thread)
 
     def after_worker_boot(self, broker: Broker, worker: Worker) -> None:
         self._engines[worker].start()
@@ -248,14 +249,14 @@ class Recurring(Control, Middleware):
 
     def before_process_message(self, broker: Broker, message: MessageProxy) -> None:
         scope = current_scope.get()
-        if isinstance(scope, ActivePass) and scope.message is message:
+        if isinstance(scope, LocalPass) and scope.message is message:
             return
         engine, actor = self._engine, message.actor_name
         if engine is None:
             if OPTION in message.options:
                 raise SkipMessage("No worker is running chains")
         elif OPTION in message.options or actor in engine.context.plan.gated:
-            engine.admission.admit(message)
+            engine.hooks.admit(message)
         else:
             current_scope.set(Scope(engine.context.plan.fan_out_limits.get(actor)))
 
@@ -263,13 +264,16 @@ class Recurring(Control, Middleware):
         self, broker: Broker, message: MessageProxy, *, result: object = None, exception: BaseException | None = None
     ) -> None:
         scope = current_scope.get()
-        if isinstance(scope, ActivePass):
+        if isinstance(scope, LocalPass):
             if scope.outcome is None:
                 # The body never ran, or some wrapper of the app's has bypassed ours.
                 failed = exception is not None or message.failed
                 scope.outcome, scope.error = Outcome.FAILED if failed else Outcome.SUCCEEDED, exception
             if scope.run is not None:
                 message.failed = False
+            elif isinstance(exception, LeaseLost) and not retries.installed(broker):
+                # We cut it short, so it must not be acknowledged as though it had been done.
+                message.fail()
         elif scope is not None and scope.closers:
             scope.close()
 
@@ -280,21 +284,27 @@ class Recurring(Control, Middleware):
     def before_ack(self, broker: Broker, message: MessageProxy) -> None:
         """The first hook that runs once, whatever happened, and after any time limit has been switched off."""
         scope = current_scope.get()
-        if isinstance(scope, ActivePass) and scope.leave is not None:
-            scope.leave(scope)
+        if isinstance(scope, LocalPass) and scope.end is not None:
+            scope.end(scope)
+        if self._engine is not None:
+            self._engine.hooks.before_ack(message)
 
     before_nack = before_ack
 
     # Wiring
 
-    def make_engine(self, worker: object, store: Store, queues: frozenset[str], enabled: bool) -> Engine:
-        context = Context(self.broker, store, self.catalog.plan(self.broker), queues, enabled=enabled)
-        self._engine = self._engines[worker] = Engine(context)
-        return self._engine
+    def make_context(self, worker: Worker, store: Store, enabled: bool) -> Context:
+        plan, hands_off = self.catalog.plan(self.broker), self.handoff and handoff.usable(worker)
+        queues, threads = handoff.queues(worker), worker.worker_threads
+        return Context(self.broker, store, plan, queues, threads=threads, enabled=enabled, handoff=hands_off)
+
+    def add_engine(self, worker: object, engine: Engine) -> Engine:
+        self._engine = self._engines[worker] = engine
+        return engine
 
     def drop_engine(self, worker: object) -> Engine:
         engine = self._engines.pop(worker)
-        # The last one stays: a thread that outlives its worker must still find the gate.
+        # The last one stays: a thread that outlives its worker must still take its leases.
         self._engine = next(reversed(self._engines.values()), engine)
         return engine
 

@@ -39,6 +39,12 @@ _lateness = _meter.create_histogram(
     "How long after its due time each pass began.",
     explicit_bucket_boundaries_advisory=_BUCKETS,
 )
+_lease_wait = _meter.create_histogram(
+    PREFIX + "lease.wait",
+    "s",
+    "How long each pass or message waited for its shared leases.",
+    explicit_bucket_boundaries_advisory=_BUCKETS,
+)
 _passes = _meter.create_counter(PREFIX + "passes", "{pass}", "Passes that ended, by outcome.")
 _warn_deadlines = _meter.create_counter(PREFIX + "warn_deadlines", "{deadline}", "Warn deadlines that were crossed.")
 _revivals = _meter.create_counter(PREFIX + "revivals", "{revival}", "Successors sent again because one was overdue.")
@@ -194,6 +200,11 @@ def revived(chain: Chain, actor: str) -> None:
 
 def lease_lost(label: str, actor: str) -> None:
     _lost_leases.add(1, _labels(label, actor))
+
+
+def waited(actor: str, lease: str, duration: int) -> None:
+    """`lease` is as declared, with no argument's value in it."""
+    _lease_wait.record(duration / SECOND, {_ACTOR: actor, PREFIX + "lease": lease})
 
 
 def incident(kind: str) -> None:

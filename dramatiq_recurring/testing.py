@@ -10,28 +10,30 @@ Nothing here starts a thread or sleeps.
 from __future__ import annotations
 
 import contextvars
-import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, Self
 
-from dramatiq import Broker, Consumer, Message, Worker
+from dramatiq import Broker, Message, Worker
 from dramatiq.broker import MessageProxy
 from dramatiq.brokers.stub import StubBroker
-from dramatiq.common import q_name
 
 from .backends import Backend, MemoryBackend
 from .backends.clock import Clock
 from .backends.store import Store
+from .backends.writes import IDLE_LEASES
 from .declaring.options import NO_TIME_LIMIT, Duration
 from .errors import BackendError
 from .middleware import get_recurring
 from .rules import chains, leases
-from .rules.units import MILLISECOND, from_datetime, from_timedelta, to_datetime
+from .rules.units import SECOND, from_datetime, from_timedelta, to_datetime
 from .schedules import parse_duration
-from .worker import turns
-from .worker.handoff import Processor
+from .worker.adapter import handoff, messages
+from .worker.adapter.intake import receive_successor
+from .worker.adapter.stepped import SteppedWorker
+from .worker.engine import Engine
 
 __all__ = ["ManualClock", "ManualWorker", "disable_chains"]
 
@@ -110,22 +112,19 @@ class ManualWorker:
         if not isinstance(broker, StubBroker):
             raise TypeError(f"ManualWorker needs a StubBroker, not a {type(broker).__name__}.")
         self.broker, self.clock = broker, clock
-        self._queues = frozenset(queues)
+        self._queues = set(queues)
         self._recurring = get_recurring(broker)
-        self._worker = Worker(broker)
-        self._process = Processor(broker)
-        self._consumers: dict[str, Consumer] = {}
-        self._delayed: list[tuple[int, _Delivery]] = []
         self._busy = False
 
     def __enter__(self) -> Self:
-        store = Store(self.clock.backend, self.clock.source)
-        self.engine = self._recurring.make_engine(self, store, self._queues, enabled=True)
-        self._own_store = self._recurring.swap_store(Store(self.clock.backend, self.clock.source))
-        if self._recurring.handoff:
-            self.engine.dispatch_locally(lead=0)
+        recurring, clock = self._recurring, self.clock
+        self._worker = Worker(self.broker, queues=self._queues, worker_threads=1)
+        context = recurring.make_context(self._worker, Store(clock.backend, clock.source), enabled=True)
+        self.engine = recurring.add_engine(self, Engine(context, partial(handoff.consume, self._worker)))
+        self._own_store = recurring.swap_store(Store(clock.backend, clock.source))
+        self._dramatiq = SteppedWorker(self._worker, self.engine)
         self._emit("before_worker_boot")
-        self.clock.workers.append(self)
+        clock.workers.append(self)
         self.engine.announcer.step()
         return self
 
@@ -133,121 +132,76 @@ class ManualWorker:
         if self in self.clock.workers:
             self.clock.workers.remove(self)
             self.engine.drain()
-            for _due, delivery in self._delayed:
-                delivery.put_back()
             self._flush()
+            self._dramatiq.close()
+            self._flush()
+        self.engine.leave()
         self._recurring.drop_engine(self)
         self._recurring.swap_store(self._own_store)
         self._emit("after_worker_shutdown")
 
     def step(self) -> bool:
         """Do what is due, and give whether there was anything."""
-        engine, dispatcher = self.engine, self.engine.dispatcher
+        engine = self.engine
+        self._attempt(engine.deadlines.renew)
         if self._busy:
-            with suppress(BackendError):
-                engine.keeper.renew()
-            engine.keeper.warn()
-            engine.keeper.guard()
-            return False
-        with suppress(BackendError):
-            engine.reviver.step()
-        acted = self._flush() | self._fetch()
-        if dispatcher is not None:
-            dispatcher.tick()
-        due = [entry for entry in self._delayed if entry[0] <= self.clock.source.instant]
+            engine.deadlines.warn()
+            engine.guard()
+            engine.tick()
+            return self._flush()
+        self._attempt(engine.reviver.step)
+        acted = self._flush() | self._dramatiq.fetch()
+        engine.tick()
         self._busy = True
         try:
-            if due:
-                self._delayed.remove(due[0])
-                self._process(due[0][1].message, due[0][1])
-            elif dispatcher is not None and dispatcher.priority() is not None:
-                dispatcher.work()
-            else:
-                return acted
+            acted |= self._dramatiq.work()
         finally:
             self._busy = False
-        if self in self.clock.workers:
-            self._flush()
-        return True
+        return (self in self.clock.workers and self._flush()) or acted
 
     def process(self, message: Message[Any]) -> None:
         """Deliver a message this instant, whatever delay it was sent with."""
-        proxy = MessageProxy(message)
-        if turns.OPTION in proxy.options and self.engine.dispatcher is not None:
-            self.engine.dispatcher.receive(proxy)
+        proxy, engine = MessageProxy(message), self.engine
+        if messages.OPTION in proxy.options and engine.context.handoff:
+            receive_successor(engine, proxy)
         else:
-            contextvars.Context().run(self._process, proxy, None)
+            contextvars.Context().run(engine.processor.process, proxy, None)
 
     def events(self) -> list[int]:
         """The times at which `step` may next have something to do."""
         engine, now = self.engine, self.clock.source.instant
+        events = [now + engine.tick()] if engine.dispatcher.queue.waiting or engine.deadlines.passes else []
         if self._busy:
-            holds = [active.hold for active in engine.keeper.passes]
-            return [at for hold in holds for at in (now + leases.renewal_gap(hold.ttl), hold.warn_at)]
-        indexed = engine.context.store.read((), engine.announcer.partitions, 1_000_000, -NO_TIME_LIMIT).values()
-        events = [attention[0] for snapshot in indexed if (attention := chains.attention(snapshot.record))]
-        if engine.dispatcher is not None and (at := engine.dispatcher.next_at()) is not None:
-            events.append(at)
-        return events + [due for due, _ in self._delayed]
+            holds = [local.hold for local in engine.deadlines.passes]
+            events += [at for hold in holds for at in (now + leases.renewal_gap(hold), hold.warn_at)]
+            return [*events, now + engine.guard()] if engine.context.outage.within(SECOND) else events
+        partitions = [*engine.announcer.partitions, IDLE_LEASES]
+        for key, snapshot in engine.context.store.read((), partitions, 1_000_000, -NO_TIME_LIMIT).items():
+            record = snapshot.record
+            at = attention[0] if (attention := chains.attention(record)) else leases.disposal_at(key, record)
+            # A holder that has gone silent may yet be proved dead, at any time.
+            events += [] if at is None else [max(at, now + SECOND) if record.hold and at <= now else at]
+        return events + [due for due, _ in self._dramatiq.delayed]
+
+    def _attempt(self, step: Callable[[], object]) -> bool:
+        try:
+            step()
+        except BackendError as error:
+            self.engine.context.outage.failed(error)
+            return False
+        return True
 
     def _flush(self) -> bool:
-        writer, courier = self.engine.writer, self.engine.courier
+        writer, sender = self.engine.writer, self.engine.sender
         acted = False
-        with suppress(BackendError):
-            while not writer.idle:
-                writer.step()
-                acted = True
-        if courier.backlog:
-            courier.step()
+        while not writer.idle and self._attempt(writer.step):
+            acted = True
+        while sender.backlog:
+            sender.step()
             acted = True
         return acted
-
-    def _fetch(self) -> bool:
-        fetched = False
-        for name, queue in tuple(self.broker.queues.items()):
-            while self.engine.context.consumes(q_name(name)) and not queue.empty():
-                if name not in self._consumers:
-                    self._consumers[name] = self.broker.consume(name, prefetch=2**31, timeout=0)
-                if (message := next(self._consumers[name])) is not None:
-                    self._receive(_Delivery(self.broker, self._consumers[name], message))
-                    fetched = True
-        return fetched
-
-    def _receive(self, delivery: _Delivery) -> None:
-        engine, message, now = self.engine, delivery.message, self.clock.source.instant
-        wakeup = turns.read_wakeup(message) if turns.OPTION in message.options else None
-        if wakeup is not None and engine.dispatcher is not None:
-            engine.dispatcher.receive(message)
-            delivery.consumer.ack(message)
-        else:
-            self._delayed.append((wakeup.due if wakeup else now + delivery.delay, delivery))
 
     def _emit(self, hook: str) -> None:
         for middleware in self.broker.middleware:
             if middleware is not self._recurring:
                 getattr(middleware, hook)(self.broker, self._worker)
-
-
-class _Delivery:
-    """A message from the stub broker, as it would be after Dramatiq had moved it from the delay queue."""
-
-    def __init__(self, broker: Broker, consumer: Consumer, delivered: MessageProxy) -> None:
-        self._broker, self.consumer, self.message = broker, consumer, delivered
-        eta = delivered.options.pop("eta", None)
-        self.delay = 0 if eta is None else max(int(eta - time.time() * 1000), 1) * MILLISECOND
-        delivered.queue_name = q_name(delivered.queue_name)
-
-    def overstayed(self, at_least: int = 0) -> bool:
-        return False
-
-    def settle(self) -> None:
-        verb = "nack" if self.message.failed else "ack"
-        self._broker.emit_before(verb, self.message)
-        getattr(self.consumer, verb)(self.message)
-        self._broker.emit_after(verb, self.message)
-
-    def put_back(self) -> None:
-        self._broker.enqueue(
-            self.message.copy(queue_name=self.message.queue_name), delay=self.delay // MILLISECOND or None
-        )
-        self.consumer.ack(self.message)

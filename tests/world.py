@@ -10,6 +10,7 @@ from dramatiq_recurring import Recurring
 from dramatiq_recurring.backends.store import Store
 from dramatiq_recurring.operations.control import Control
 from dramatiq_recurring.testing import ManualClock, ManualWorker
+from tests.fleet import wait_until
 
 #: A Monday.
 START = datetime.fromisoformat("2027-01-04T00:00:00Z")
@@ -67,10 +68,14 @@ class World:
     def kill(self, worker):
         """Nothing that it holds is written, sent or renewed."""
         self.clock.workers.remove(worker)
+        context = worker.engine.context
+        context.store.drop_presence()
+        # A real server takes a moment to notice, in which the manual clock could run on for minutes.
+        wait_until(lambda: not self.backend.present([context.worker])[1])
 
     @contextmanager
     def frozen(self, worker):
-        self.kill(worker)
+        self.clock.workers.remove(worker)
         yield
         self.clock.workers.append(worker)
 

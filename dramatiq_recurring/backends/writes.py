@@ -6,8 +6,8 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from ..rules import chains, encoding, history
-from ..rules.records import BLANK, LEASE_PREFIX, Record, escape
+from ..rules import chains, encoding, history, leases
+from ..rules.records import BLANK, CHAIN_PREFIX, Record, escape
 from .base import Write
 from .cache import Snapshot
 
@@ -15,6 +15,8 @@ from .cache import Snapshot
 PROCESSES = "processes"
 #: The partition of chains that have just been paused. Nothing else would lead a worker to read them.
 PAUSES = "pauses"
+#: The partitions of holding queues that are in use, and of leases by when they may be deleted.
+BACKLOGS, IDLE_LEASES = "backlogs", "idle-leases"
 
 
 @lru_cache(maxsize=4096)
@@ -29,10 +31,14 @@ def prepare(key: str, old: Snapshot, record: Record) -> tuple[Write, Record]:
     if chain is None:
         if record.process is not None:
             return Write(key, old.version, encoding.encode(record), PROCESSES, record.process.seen), record
+        if record.backlog is not None:
+            return Write(key, old.version, encoding.encode(record), BACKLOGS), record
         # A shared lease stays for the sake of its token; a removed chain goes once its last pass has ended.
-        if key.startswith(LEASE_PREFIX) or replace(record, token=0, revision=0, paused_at=0) != BLANK:
-            return Write(key, old.version, encoding.encode(record)), record
-        return Write(key, old.version, ""), BLANK
+        token = 0 if key.startswith(CHAIN_PREFIX) else record.token
+        if replace(record, token=token, revision=0, paused_at=0) == BLANK:
+            return Write(key, old.version, ""), BLANK
+        idle_at = leases.disposal_at(key, record)
+        return Write(key, old.version, encoding.encode(record), IDLE_LEASES if idle_at else "", idle_at or 0), record
     if attention := chains.attention(record):
         where, at = partition(attention[1], chain.spec.run_time), attention[0]
     else:

@@ -12,8 +12,9 @@ from dramatiq import Actor, Broker
 
 from ..errors import DeclarationError
 from ..rules import leases
+from ..rules.leases import Need
 from ..rules.records import Spec, chain_key
-from . import declarations, jobs_file
+from . import declarations, jobs_file, limits
 from . import options as opts
 from .declarations import Declaration
 from .policies import Policies, Policy
@@ -46,7 +47,9 @@ class Catalog:
         name, owner = actor.actor_name, f"Actor {actor.actor_name!r}"
         schedule = actor.options.get("recurring")
         names = opts.OWN_OPTIONS if schedule is None else opts.CHAIN_OPTIONS
-        opts.parse_options(owner, {option: value for option, value in actor.options.items() if option in names})
+        own = opts.parse_options(owner, {option: value for option, value in actor.options.items() if option in names})
+        from_file = self._from_file[name].options if name in self._from_file else {}
+        limits.of_options(actor, [self._defaults | own | from_file], ())
         if schedule is None:
             return None
         declaration = Declaration(
@@ -116,11 +119,12 @@ class Plan:
 
     def __init__(self, broker: Broker, policies: Policies, chains: Iterable[Declaration]) -> None:
         self.actors = dict(broker.actors)
+        self.queues = {actor.queue_name for actor in self.actors.values()}
         self.specs: dict[str, Spec] = {}
         self._policies = policies
         self._steps: dict[tuple[str, str], Policy] = {}
         #: For each actor whose ordinary messages need leases: how they run, and the chains whose leases they take.
-        self.gated: dict[str, tuple[Policy, tuple[str, ...]]] = {}
+        self.gated: dict[str, tuple[Policy, tuple[Need, ...]]] = {}
         #: The names that a declared chain may have had, the likeliest first; and the name that an actor had.
         self.renames: dict[str, tuple[str, ...]] = {}
         self.renamed_actors: dict[str, str] = {}
@@ -137,7 +141,7 @@ class Plan:
                 self._steps[chain.name, step] = policy
                 if not chain.keyed:
                     first, keys = self.gated.get(step, (policy, ()))
-                    self.gated[step] = first, (*keys, chain_key(chain.name))
+                    self.gated[step] = first, tuple(sorted([*keys, Need(chain_key(chain.name), 1, "chain")]))
         for chain in chains:
             for former in self.specs.keys() & self.renames.get(chain.name, ())[:1]:
                 raise DeclarationError(
@@ -149,19 +153,19 @@ class Plan:
             self.fan_out_limits[name] = policy.fan_out_limit
             if policy.renamed_from:
                 self.renamed_actors[name] = policy.renamed_from
-            if policy.leases:
+            if policy.limits.names:
                 self.gated.setdefault(name, (policy, ()))
 
     @cached_property
     def longest_ttls(self) -> dict[str, int]:
-        """For each shared lease's key, the longest that anything declared here holds it."""
+        """For each shared lease as declared, the longest that anything declared here holds it."""
         users: list[tuple[Policy, str | None]] = [
             (policy, self.specs[chain].schedule) for (chain, _), policy in self._steps.items()
         ]
         longest: dict[str, int] = {}
         for policy, schedule in users + [(policy, None) for policy, chains in self.gated.values() if not chains]:
-            for key in policy.lease_keys:
-                longest[key] = max(longest.get(key, 0), policy.lease_ttl or leases.default_ttl(schedule))
+            for key in policy.limits.names:
+                longest[key] = max(longest.get(key, 0), leases.term(policy.lease_ttl, schedule).length)
         return longest
 
     def policy(self, chain: str, actor: str, stored_options: str | None) -> Policy | None:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import datetime, timedelta
 from difflib import get_close_matches
+from string import Formatter
 from typing import Any, TypedDict
 
 from dramatiq import Actor
@@ -34,6 +35,8 @@ class Options(TypedDict, total=False):
 
     warn_after: Duration
     singleton: bool | str
+    concurrency: int
+    concurrency_key: str
     lease_ttl: Duration
     fan_out_limit: int
     catch_up: CatchUp
@@ -92,7 +95,19 @@ def _lease_ttl(value: object) -> int:
 def _singleton(value: object) -> bool | str:
     if not isinstance(value, bool | str):
         raise ValueError(f"{value!r} is neither True nor the name of a lease.")
-    return value if isinstance(value, bool) else check_name(value)
+    return value if isinstance(value, bool) else _template(value)
+
+
+def _template(value: object) -> str:
+    """The name of a lease, in which `{parameter}` stands for that argument."""
+    name = check_name(value)
+    try:
+        plain = all(not spec and not conversion for _, _, spec, conversion in Formatter().parse(name))
+    except ValueError:
+        plain = False
+    if not plain:
+        raise ValueError(f"{name!r} has braces round something other than a parameter. Write a lone brace twice.")
+    return name
 
 
 def _whole_number(least: int) -> Callable[[object], int]:
@@ -166,6 +181,8 @@ def _message_options(value: object) -> str:
 _PARSERS: dict[str, Callable[[object], object]] = {
     "warn_after": _duration,
     "singleton": _singleton,
+    "concurrency": _whole_number(1),
+    "concurrency_key": _template,
     "lease_ttl": _lease_ttl,
     "fan_out_limit": _whole_number(1),
     "catch_up": _catch_up,

@@ -12,11 +12,13 @@ from dramatiq import Actor, Broker
 from dramatiq.middleware import Retries, TimeLimit
 
 from ..errors import DeclarationError
-from ..rules.records import Spec, Step, lease_key
+from ..rules.records import Spec, Step
 from ..rules.terms import Terms
 from ..rules.units import MILLISECOND, MINUTE
+from . import limits
 from . import options as opts
 from .declarations import Declaration
+from .limits import Limits
 
 DEFAULT_WARN_AFTER = 5 * MINUTE
 _STOCK_TIME_LIMIT = 10 * MINUTE
@@ -32,8 +34,7 @@ class Policy:
     actor: Actor[Any, Any]
     #: The chain's name without its key, which is safe on metrics.
     label: str
-    leases: tuple[str, ...]
-    lease_keys: tuple[str, ...]
+    limits: Limits
     #: None when it follows the schedule.
     lease_ttl: int | None
     warn_after: int
@@ -41,6 +42,8 @@ class Policy:
     conditions: tuple[Callable[[], object], ...]
     #: Dramatiq's own options, in its units, to set on the message.
     message_options: Mapping[str, Any]
+    #: The same for a message that someone sent, which keeps Dramatiq's stock time limit.
+    sent_options: dict[str, Any]
     #: False for a step whose actor asks for no retries.
     retried: bool
     make_up: bool
@@ -136,18 +139,15 @@ class Policies:
     ) -> Policy:
         actor = self._broker.get_actor(name)
         layers = [sequence or {}, options]
-        leases = {f"queue:{actor.queue_name}"} if actor.queue_name in self._singleton_queues else set()
-        if name in self._singletons:
-            leases.add(f"actor:{name}")
-        for singleton in filter(None, (layer.get("singleton") for layer in layers)):
-            leases.add(f"actor:{name}" if singleton is True else f"group:{singleton}")
+        declared = [{"singleton": True}] if name in self._singletons else []
+        lifted = False
 
         if "time_limit" in options and self._time_limits is None:
             raise DeclarationError(f"Actor {name!r} has a time_limit, but the broker has no TimeLimit middleware.")
         if "time_limit" not in options and self._time_limits is not None and not ordinary:
             limit = opts.parse_options("TimeLimit", {"time_limit": self._time_limits.time_limit})["time_limit"]
-            stock = limit == _STOCK_TIME_LIMIT and sequence is None
-            options = options | {"time_limit": opts.NO_TIME_LIMIT if stock else limit}
+            lifted = limit == _STOCK_TIME_LIMIT and sequence is None
+            options = options | {"time_limit": opts.NO_TIME_LIMIT if lifted else limit}
         message_options = {key: options[key] // MILLISECOND for key in opts.DRAMATIQ_DURATIONS if key in options}
         if "max_retries" in options:
             message_options["max_retries"] = options["max_retries"]
@@ -157,13 +157,13 @@ class Policies:
         return Policy(
             actor=actor,
             label=label,
-            leases=tuple(sorted(leases)),
-            lease_keys=tuple(map(lease_key, sorted(leases))),
+            limits=limits.of_options(actor, declared + layers, self._singleton_queues),
             lease_ttl=options.get("lease_ttl"),
             warn_after=warn_after,
             fan_out_limit=options.get("fan_out_limit"),
             conditions=tuple(dict.fromkeys(layer["only_if"] for layer in layers if "only_if" in layer)),
             message_options=message_options,
+            sent_options={key: value for key, value in message_options.items() if not (lifted and key == "time_limit")},
             retried=sequence is None or "max_retries" in options or "retry_when" in actor.options,
             make_up=options.get("max_retries", self._retries.max_retries if self._retries else None) != 0,
             allowance=warn_after if time_limit == opts.NO_TIME_LIMIT else max(time_limit, warn_after),
@@ -175,7 +175,11 @@ class Policies:
 def _step(policy: Policy, in_sequence: bool) -> Step:
     warn_after = 0 if policy.warn_after == policy.allowance else policy.warn_after
     return Step(
-        policy.actor.actor_name, policy.allowance, policy.leases, warn_after, policy.renamed_from if in_sequence else ""
+        policy.actor.actor_name,
+        policy.allowance,
+        policy.limits.names,
+        warn_after,
+        policy.renamed_from if in_sequence else "",
     )
 
 

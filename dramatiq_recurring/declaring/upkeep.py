@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from ..backends.store import BATCH, Edit, Store
-from ..rules import chains, history, outcomes, renames
+from ..rules import chains, history, leases, outcomes, renames
 from ..rules.fleet import Declarations
 from ..rules.records import BACKFILLS_KEY, CHAIN_PREFIX, Chain, Record, Spec, chain_key, escape
 from ..rules.units import SECOND
@@ -71,7 +71,7 @@ class Upkeep:
         edits = []
         for old, name, spec in moves:
             slots = self._store.backend.history(chain_key(old.name)) if old.last or old.action else []
-            edits.append(_Move(old, name, spec, slots))
+            edits.append(_Move(self._store, old, name, spec, slots))
         self._store.update(edits)
         return [edit.over for edit in edits]
 
@@ -87,9 +87,9 @@ class _Move(Edit):
     reread = True
     over = False
 
-    def __init__(self, old: Chain, name: str, spec: Spec, slots: list[bytes]) -> None:
+    def __init__(self, store: Store, old: Chain, name: str, spec: Spec, slots: list[bytes]) -> None:
         super().__init__((chain_key(name), chain_key(old.name)))
-        self._old, self._name, self._spec, self._slots = old, name, spec, slots
+        self._store, self._old, self._name, self._spec, self._slots = store, old, name, spec, slots
 
     def decide(self, records: list[Record], now: int) -> Sequence[Record]:
         new, old = records
@@ -99,7 +99,7 @@ class _Move(Edit):
             return records
         if old.hold is not None:
             # No worker that could record a lost pass is left. The move follows at the next step.
-            return new, outcomes.expire(old, now)
+            return new, outcomes.lose(old, old.hold, now) if leases.forfeit(old.hold, now, self._store.absent) else old
         self.over = True
         spec = self._spec
         steps = (

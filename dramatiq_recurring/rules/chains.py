@@ -197,7 +197,7 @@ def attention(record: Record) -> tuple[int, str] | None:
         # Under a step that still exists: no worker asks after one that a deploy has removed.
         steps = chain.spec.steps
         step = record.hold.step if chain.spec.sequence and any(s.actor == record.hold.step for s in steps) else None
-        return record.hold.expires, step or steps[0].actor
+        return record.hold.lapses, step or steps[0].actor
     run = upcoming(chain)
     if run is None:
         return None if (at := removal_at(chain)) is None else (at, chain.spec.steps[0].actor)

@@ -28,6 +28,15 @@ _CUT = "\n[...]\n"
 _MESSAGE_LIMIT = 1000
 
 
+def describe(error: BaseException) -> str:
+    """The error in one bounded line."""
+    try:
+        text = str(error)[:300].encode(errors="replace").decode()
+    except Exception:
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
 def format_traceback(error: BaseException | None) -> str:
     """With its causes, and without local variables. A long one loses its middle."""
     if error is None:

@@ -1,8 +1,13 @@
-"""Who may hold a lease.
+"""Who may hold a lease, and for how long.
 
 A pass takes all its leases in one atomic write, under one token, or takes none. The token is the larger of the last
 one plus 1 and the backend's clock, so it rises even if the backend loses its data. Every later write by that pass
-checks that the token is still the record's, which refuses a holder that froze and was replaced.
+checks that the token is still the record's, which refuses a holder that froze and was replaced. A limit of N is N such
+leases, its slots, of which a pass takes any one.
+
+Silence is not death: a holder may be inside a C call, or the backend may be restarting. So a default lease expires
+only after `LONGEST`, unless its holder is proved absent. Even then it lasts for its `ttl`, which grows with the pass.
+A holder that can't renew stops after four fifths of that. A `lease_ttl` that the user gave simply expires.
 
 Whoever finds a lease taken leaves its name and the time in the record, and keeps that entry alive by asking again.
 A free lease goes to the oldest entry. Age is the same on every lease that a waiter needs, so two can't wait on each
@@ -11,54 +16,114 @@ other.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from . import chains, grid
-from .records import Hold, Record, Waiter
+from .records import LEASE_PREFIX, Hold, Record, Waiter
 from .units import MILLISECOND, MINUTE, SECOND
 
-#: A waiter counts once it is this old. Until then a busy process keeps the lease, rather than idling for a poll.
-STREAK = 50 * MILLISECOND
+SHORTEST, LONGEST = 10 * SECOND, 2 * MINUTE
+#: A waiter counts once it is this old, for each slot. Until then a busy process keeps the lease: each change of
+#: hands leaves it idle until the waiter next asks.
+STREAK = 20 * MILLISECOND
+#: Bounds a record's size. Each process has one waiter for a lease, so few fleets come near it.
 MOST_WAITERS = 64
 #: No holder renews less often, so that a cancellation or a lost record is noticed soon whatever the lease's length.
 LONGEST_RENEWAL_GAP = 2 * SECOND
+#: One claim looks at no more slots of a limit than this.
+MOST_SLOTS = 32
+#: Its token is at least that of every lease that has been deleted.
+FLOOR_KEY = "floor"
+_DISPOSABLE = (LEASE_PREFIX + "key:", LEASE_PREFIX + "limit:")
+
+
+class Need(NamedTuple):
+    """One of the `limit` slots of a lease. `label` is the lease as declared, with no argument's value in it."""
+
+    key: str
+    limit: int = 1
+    label: str = ""
+
+    def slots(self, start: int) -> list[str]:
+        """The keys to try. The first slot is the lease's own key, so a changed limit counts the same holders."""
+        numbers = range(self.limit) if self.limit <= MOST_SLOTS else range(start, start + MOST_SLOTS)
+        return [f"{self.key}/{number % self.limit}" if number % self.limit else self.key for number in numbers]
+
+
+class Term(NamedTuple):
+    """How long a lease lasts at first, and whether that is the user's `lease_ttl`, which nothing lengthens."""
+
+    length: int
+    fixed: bool
 
 
 @lru_cache(maxsize=4096)
-def default_ttl(schedule: str | None) -> int:
+def term(lease_ttl: int | None, schedule: str | None) -> Term:
+    if lease_ttl is not None:
+        return Term(lease_ttl, True)
     if schedule is None:
-        return 30 * SECOND
-    return min(max(grid.period(schedule) or 2 * MINUTE, 10 * SECOND), 2 * MINUTE)
+        return Term(30 * SECOND, False)
+    return Term(min(max(grid.period(schedule) or LONGEST, SHORTEST), LONGEST), False)
 
 
-def renewal_gap(ttl: int) -> int:
-    return min(ttl // 5, LONGEST_RENEWAL_GAP)
+def extend(hold: Hold, term: Term, now: int, presence: str) -> Hold:
+    """The hold as claimed or renewed now, by a process that is present on this run of the server, if on any."""
+    if term.fixed:
+        return replace(hold, ttl=term.length, expires=now + term.length)
+    ttl = min(max((now - hold.started) * 5 // 4, term.length), LONGEST)
+    return replace(hold, ttl=ttl, expires=now + LONGEST, silent_at=now + ttl, presence=presence)
+
+
+def renewal_gap(hold: Hold) -> int:
+    return min(hold.ttl // 5, LONGEST_RENEWAL_GAP)
+
+
+def renewed_at(hold: Hold) -> int:
+    return hold.lapses - hold.ttl
 
 
 def trusted_until(hold: Hold) -> int:
-    """Short of the expiry, so that an interrupted body has time to stop before another starts."""
-    return hold.expires - hold.ttl // 5
+    """Short of when it could be taken, so that an interrupted body has time to stop before another starts."""
+    return hold.lapses - hold.ttl // 5
 
 
-def next_token(records: Sequence[Record], now: int) -> int:
-    return max(now, *[record.token + 1 for record in records])
+def forfeit(hold: Hold, now: int, absent: Callable[[Hold], bool]) -> bool:
+    """Whether the lease may be taken from its holder. `absent` is asked only if the answer turns on it."""
+    return now >= hold.expires or (now >= hold.lapses and absent(hold))
+
+
+def withdraw(record: Record, now: int) -> Record:
+    """Undo a claim whose pass never began."""
+    return replace(record, hold=None, chain=record.chain and chains.unsent(chains.realign(record.chain, now), now))
+
+
+def next_token(records: Sequence[Record], now: int, floor: int) -> int:
+    return max(now, floor + 1, *[record.token + 1 for record in records])
 
 
 def holds(record: Record, token: int) -> bool:
     return record.token == token and record.hold is not None
 
 
+def disposal_at(key: str, record: Record) -> int | None:
+    """When a lease for one value, or a slot, may be deleted unless it is used again. None for any other record."""
+    if not key.startswith(_DISPOSABLE):
+        return None
+    return max(record.hold.expires if record.hold else record.token, 0, *[w.until for w in record.waiters]) + SHORTEST
+
+
 def waiting_since(records: Sequence[Record], name: str, now: int) -> int:
     return min((w.since for r in records for w in r.waiters if w.name == name and w.until > now), default=now)
 
 
-def ahead(record: Record, name: str, since: int, now: int) -> int:
+def ahead(record: Record, name: str, since: int, now: int, slots: int) -> int:
     """How many waiters go before this one."""
     return sum(
-        w.name != name and w.until > now and w.since + STREAK <= now and (w.since, w.name) < (since, name)
+        w.name != name and w.until > now and w.since + STREAK * slots <= now and (w.since, w.name) < (since, name)
         for w in record.waiters
     )
 

@@ -125,13 +125,11 @@ def _move_request_on(chain: Chain, order: Backfill | None, run: Run, rest: Run |
     return chains.with_backfill(chain, order if rest else chains.move_on(chain, order, run, now))
 
 
-def expire(record: Record, now: int) -> Record:
-    """Free a lease whose holder has gone silent, and record its pass as lost. Gives the same object otherwise."""
-    hold, chain = record.hold, record.chain
-    if hold is None or hold.expires > now:
-        return record
+def lose(record: Record, hold: Hold, now: int) -> Record:
+    """Free a lease that its holder has forfeited, and record its pass as lost."""
+    chain = record.chain
     if chain is not None:
-        ending = Ending(Outcome.LOST, hold.started, hold.expires, f"{hold.worker} stopped renewing its lease")
+        ending = Ending(Outcome.LOST, hold.started, hold.lapses, f"{hold.worker} stopped renewing its lease")
         chain = chains.unsent(settle(chain, replace(hold, make_up=hold.make_up and not hold.cancelled), ending), now)
     return replace(record, hold=None, chain=chain)
 

@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 
 CHAIN_PREFIX = "chain:"
 LEASE_PREFIX = "lease:"
+BACKLOG_PREFIX = "backlog:"
 MANIFEST_PREFIX = "manifest:"
 FLEET_KEY = "fleet"
 BACKFILLS_KEY = "backfills"
@@ -246,6 +247,22 @@ class Hold(Frozen, frozen=True):
     #: The run of the server on which the holder had presence at its last renewal. Empty if it had none.
     presence: str = ""
 
+    @property
+    def lapses(self) -> int:
+        """The earliest that the lease could be taken from its holder."""
+        return self.silent_at or self.expires
+
+
+class Backlog(Frozen, frozen=True):
+    """A holding queue that is in use. Workers that consume `queue` consume that too."""
+
+    name: str
+    queue: str
+    #: When a worker last moved a message there, or had one from there in hand.
+    active_at: int
+    #: About how many messages are there, by the key of the lease that they wait for.
+    counts: dict[str, int] = msgspec.field(default_factory=dict)
+
 
 class Waiter(Frozen, frozen=True):
     name: str
@@ -281,6 +298,7 @@ class Record(Frozen, frozen=True):
     manifest: Manifest | None = None
     server: Server | None = None
     process: Process | None = None
+    backlog: Backlog | None = None
     #: Every write raises it, so of two copies the later is known.
     revision: int = 0
     #: When the chain was last paused or resumed, so that the later of two copies' pauses is known.

@@ -20,7 +20,7 @@ from ..rules.fleet_records import PROCESS_PREFIX, SERVER_KEY, Fleet, Manifest, P
 from ..rules.records import BLANK, FLEET_KEY, MANIFEST_PREFIX, Chain, Record, chain_key
 from ..rules.units import MINUTE, SECOND
 from .context import Context
-from .loop import logger
+from .loops import logger
 
 #: How often declared chains are read again though nothing seems to have changed, and while one waits for its old name.
 _RECHECK, _RECHECK_RENAME = 30 * SECOND, 5 * SECOND
@@ -112,8 +112,7 @@ class Announcer:
             return BLANK
         context, self._started = self._context, self._started or now
         queues = tuple(filter(context.consumes, self._manifest.queues))
-        threads, running = getattr(context, "threads", 0), len(getattr(context, "running", ()))
-        return replace(BLANK, process=Process(self._started, now, threads, queues, running))
+        return replace(BLANK, process=Process(self._started, now, context.threads, queues, len(context.running)))
 
     def _adopt(self, plan: Plan) -> None:
         actors = sorted(name for name, actor in plan.actors.items() if self._context.consumes(actor.queue_name))

@@ -2,47 +2,70 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import socket
-import uuid
+import threading
 from collections.abc import Collection
+from contextlib import suppress
 
 from dramatiq import Broker
 
 from ..backends.store import Store
 from ..declaring.catalog import Plan
+from ..errors import BackendError
 from ..rules import chains
-from .loop import Outage, logger
+from ..rules.leases import FLOOR_KEY
+from .loops import Outage, logger
 
 
 class Context:
     """`queues` are those that the worker consumes, or empty for all. `enabled` is whether it runs chains."""
 
-    def __init__(self, broker: Broker, store: Store, plan: Plan, queues: Collection[str], *, enabled: bool) -> None:
-        self.broker = broker
-        self.store = store
-        self.clock = store.clock
+    def __init__(
+        self,
+        broker: Broker,
+        store: Store,
+        plan: Plan,
+        queues: Collection[str],
+        *,
+        threads: int,
+        enabled: bool,
+        handoff: bool,
+    ) -> None:
+        self.broker, self.store, self.clock = broker, store, store.clock
         #: Replaced whenever the app declares something more.
         self.plan = plan
-        self.enabled = enabled
+        self.queues, self.threads, self.enabled, self.handoff = queues, threads, enabled, handoff
         self.stopping = False
-        self.pace = chains.BROKERED
+        self.pace = chains.DIRECT if handoff else chains.BROKERED
         # Process ids repeat between containers, and across restarts.
         self.worker = f"{socket.gethostname()}:{os.getpid()}:{os.urandom(3).hex()}"
-        self.outage = Outage("backend", "no recurring or singleton pass can start")
-        self._queues = queues
-        self._id_prefix, self._ids = str(uuid.uuid4())[:-12], itertools.count()
-        self._flaws: set[tuple[str, str]] = set()
+        self.outage = Outage("backend", "no recurring or singleton pass can start", self.clock)
+        self.broker_outage = Outage("broker", "successors stay in this process or wait in the backend", self.clock)
+        #: The tickets of the claims that this process answers for, from the request until the outcome is recorded.
+        self.running: set[int] = set()
+        #: No token may be this low. None until the backend has been read.
+        self.floor: int | None = None
+        self._connecting = threading.Lock()
+        self._reported: set[tuple[str, str]] = set()
 
-    def message_id(self) -> str:
-        """A UUID. `uuid4` gives up the GIL, which on a busy worker costs more than the rest of a pass."""
-        return f"{self._id_prefix}{next(self._ids):012x}"
+    def connect(self) -> None:
+        """Learn the floor and show this process's presence, before its first claim."""
+        with self._connecting:
+            if self.floor is None:
+                found = self.store.read([FLOOR_KEY])
+                self.keep_presence()
+                self.floor = found[FLOOR_KEY].record.token if FLOOR_KEY in found else 0
+
+    def keep_presence(self) -> None:
+        """Leases are safe without it, if slower to recover, so its failure holds nothing up."""
+        with suppress(BackendError):
+            self.store.keep_presence(self.worker)
 
     def consumes(self, queue: str) -> bool:
-        return not self._queues or queue in self._queues
+        return not self.queues or queue in self.queues
 
     def report_unreadable(self, key: str, unreadable: str) -> None:
-        if (key, unreadable) not in self._flaws:
-            self._flaws.add((key, unreadable))
+        if (key, unreadable) not in self._reported:
+            self._reported.add((key, unreadable))
             logger.error("The record %s is left alone and doesn't run, because %s.", key, unreadable)

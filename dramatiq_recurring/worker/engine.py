@@ -1,103 +1,127 @@
-"""Puts the parts of one worker together, starts them and stops them."""
+"""Puts the parts of one worker together, gives each its thread, and stops them."""
 
 from __future__ import annotations
 
 import threading
 import time
-
-from dramatiq import Worker
+from collections.abc import Callable
+from contextlib import suppress
 
 from .. import telemetry
-from ..rules import chains
-from . import body, handoff, retries
-from .admission import Admission
+from ..rules.leases import SHORTEST
+from ..rules.units import SECOND
+from .adapter import body, retries
+from .adapter.brokers import Brokers
+from .adapter.hooks import Hooks
+from .adapter.processing import Processor
 from .announcer import Announcer
+from .backlogs import Backlogs
 from .context import Context
-from .courier import Courier
-from .dispatcher import LEAD, Dispatcher
-from .gate import Gate
-from .keeper import Keeper
-from .loop import Loop, logger
+from .deadlines import Deadlines
+from .dispatcher import Dispatcher
+from .lifecycle import Lifecycle
+from .loops import Alarm, Loop
 from .reviver import Reviver
+from .runner import Runner
+from .sender import Sender
 from .writer import Writer
-
-#: Seconds that shutdown waits for outcomes to be written. Any that are not become lost passes.
-_FLUSH_TIMEOUT = 10.0
 
 
 class Engine:
-    """Making one starts no thread, so that tests can step its parts by hand."""
+    """Making one starts no thread, so that tests can step its parts by hand. `consume` is for `Backlogs`."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, consume: Callable[[str], None] | None) -> None:
         self.context = context
-        self.keeper = Keeper(context)
-        self.writer = Writer(context)
-        self.courier = Courier(context, self.writer)
-        self.gate = Gate(context, self.keeper, self.writer, self.courier)
-        self.admission = Admission(context, self.gate, self.writer, self.courier)
+        # Divided by what may block them: nothing; renewals; other calls to the backend; everything else.
+        self._loops = [Loop(name, context.clock, context.outage) for name in ("timer", "renewer", "backend", "sender")]
+        timer, renewer, backend, sender = self._loops
+        tick, guard, renew = timer.alarm(), timer.alarm(), renewer.alarm()
+        write, revive, send, warn = backend.alarm(), backend.alarm(), sender.alarm(), sender.alarm()
+
+        self.backlogs = Backlogs(context, consume)
+        self.brokers = Brokers(context, self.backlogs)
+        self.dispatcher = Dispatcher(context, tick)
+        self.deadlines = Deadlines(context, renew, guard, warn)
+        self.writer = Writer(context.store, write)
+        self.sender = Sender(context, self.dispatcher, self.writer, self.brokers.send_successors, send)
+        self.lifecycle = Lifecycle(context, self.dispatcher, self.deadlines, self.writer, self.sender)
         self.announcer = Announcer(context)
-        self.reviver = Reviver(context, self.announcer, self.courier)
-        self.dispatcher: Dispatcher | None = None
-        steps = {"renewer": self.keeper.renew, "guard": self.keeper.guard, "warner": self.keeper.warn}
-        if context.enabled:
-            steps["reviver"] = self.reviver.step
-        self._loops = [self.writer.loop, self.courier.loop]
-        self._loops += [Loop(name, step, context.outage) for name, step in steps.items()]
+        self.reviver = Reviver(context, self.announcer, self.backlogs, self.dispatcher, self.sender)
+        self.processor = Processor(context)
+        self.runner = Runner(context, self.dispatcher, self.lifecycle, self.processor.run)
+        self.hooks = Hooks(context, self.lifecycle, self.writer, self.backlogs, self.brokers)
+
+        self._steps: list[dict[Alarm, Callable[[], int]]] = [
+            {guard: self.guard, tick: self.tick},
+            {renew: self.deadlines.renew},
+            {write: self.writer.step, revive: self._revive},
+            {warn: self.deadlines.warn, send: self.sender.step},
+        ]
+        self._threads: list[threading.Thread] = []
+        self._closing = False
         retries.divert(context.broker)
         # Any actor may be given a chain at run time, or be called directly from another's pass.
         for actor in context.plan.actors.values():
             body.guard(actor)
 
-    def dispatch_locally(self, lead: int = LEAD) -> Dispatcher:
-        context = self.context
-        dispatcher = Dispatcher(context, self.gate, self.writer, self.courier, handoff.Processor(context.broker), lead)
-        self.dispatcher = self.courier.local = dispatcher
-        self.reviver.holding = dispatcher.holding
-        context.pace = chains.DIRECT
-        self._loops.append(dispatcher.loop)
-        return dispatcher
+    def tick(self) -> int:
+        wait, stale = self.dispatcher.tick()
+        for local in stale:
+            self.lifecycle.give_back(local)
+        return wait
 
-    def hand_off(self, worker: Worker) -> None:
-        if obstacle := handoff.obstacle(worker):
-            logger.warning(
-                "Chains will run, but up to 2 s late and behind any backlog: in this Dramatiq, %s.", obstacle
-            )
-            return
-        dispatcher = self.dispatch_locally()
-        queue = handoff.HandOff(self.context, worker, dispatcher, self.courier).queue
-        self.reviver.strained = lambda: queue.stuck() or dispatcher.strained()
+    def guard(self) -> int:
+        wait, dead = self.deadlines.guard()
+        for local in dead:
+            self.lifecycle.abandon(local)
+        return wait
 
     def start(self) -> None:
         telemetry.watchers.append(self.announcer.watched)
-        for loop in self._loops:
-            loop.start()
+        telemetry.stores.append(self.context.store)
+        for probe in self.brokers.probes():
+            self.sender.later(probe)
+        self._threads = [loop.start(steps) for loop, steps in zip(self._loops, self._steps, strict=True)]
 
     def drain(self) -> None:
         """Start nothing more, and pass on what is waiting. Running passes keep their leases."""
         self.context.stopping = True
-        if self.dispatcher is not None:
-            self.dispatcher.drain()
+        self.lifecycle.drain()
+        if self._threads and not self.context.outage.within(SECOND):
+            # A message whose claim is given back must be waiting again by the time that its consumer closes.
+            self.flush()
+
+    def flush(self) -> None:
+        """Wait for outcomes to be written, for as long as a lease could outlast this process."""
+        deadline = time.monotonic() + SHORTEST / SECOND
+        while (not self.writer.idle or self.sender.backlog) and time.monotonic() < deadline:
+            time.sleep(0.005)
 
     def stop(self) -> None:
-        if not self.keeper.passes:
-            return self._stop()
+        self.flush()
+        telemetry.flush()
         # A body can outlive the worker's shutdown timeout, and needs its lease until the process ends.
-        threading.Thread(target=self._stop, name="recurring-stop", daemon=True).start()
-        self._flush()
+        self._closing = bool(self.deadlines.passes)
+        if not self._closing:
+            self._close()
+            for thread in self._threads:
+                thread.join(0.5)
 
-    def _stop(self) -> None:
-        while self.keeper.passes:
-            time.sleep(0.05)
-        self._flush()
+    def _revive(self) -> int:
+        if self._closing and not self.context.running:
+            self._close()
+            return SECOND
+        return self.reviver.step()
+
+    def _close(self) -> None:
         for loop in self._loops:
             loop.stop()
-        for loop in self._loops:
-            loop.join(0.5)
-        if self.announcer.watched in telemetry.watchers:
+        with suppress(ValueError):
             telemetry.watchers.remove(self.announcer.watched)
+            telemetry.stores.remove(self.context.store)
+        self.leave()
 
-    def _flush(self) -> None:
-        deadline = time.monotonic() + _FLUSH_TIMEOUT
-        while (not self.writer.idle or self.courier.backlog) and time.monotonic() < deadline:
-            time.sleep(0.005)
-        telemetry.flush()
+    def leave(self) -> None:
+        if self.context.enabled:
+            self.announcer.leave()
+        self.context.store.drop_presence()

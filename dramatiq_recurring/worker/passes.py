@@ -1,77 +1,154 @@
-"""A pass in this process, from its claim until its outcome is recorded."""
+"""A pass in this process. lifecycle.py makes every change of its state, and the run queue keeps its place."""
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
 
 from dramatiq.broker import MessageProxy
 from msgspec.structs import replace
 from opentelemetry.trace import INVALID_SPAN, Span
 
-from ..backends.store import Snapshot
+from ..declaring.policies import Policy
 from ..errors import LeaseLost
 from ..fanout.scope import Scope
-from ..rules import chains, leases
-from ..rules.records import CHAIN_PREFIX, Hold, Outcome, Run
+from ..rules import chains, claims
+from ..rules.frozen import Frozen
+from ..rules.leases import Need, Term
+from ..rules.records import CHAIN_PREFIX, Chain, Hold, Outcome, Record, Run
 from .context import Context
-from .interrupts import Target
-from .turns import Turn
+
+_numbers = itertools.count(1)
 
 
-class ActivePass(Scope):
-    # Defaults live on the class, since most passes change few of them.
+class State(Enum):
+    WAITING = auto()
+    #: It holds its leases, and has not begun.
+    CLAIMED = auto()
+    RUNNING = auto()
+    #: It still holds its leases, until its outcome has been written.
+    ENDED = auto()
+    RECORDED = auto()
+
+
+class Wakeup(Frozen, frozen=True):
+    """What a successor carries. The backend decides whether anything is due, so any copy is harmless."""
+
+    v: int
+    chain: str
+    due: int
+    #: The stored options of a run-time chain. None for a declared one.
+    options: str | None = None
+
+
+class Source(Protocol):
+    """The consumer that a message came from."""
+
+    def settle(self, delivery: Delivery) -> None:
+        """Acknowledge or reject the message, now that it has run."""
+
+
+class Delivery(NamedTuple):
+    """A message that someone sent, which stays unacknowledged while it waits here."""
+
+    source: Source
+    #: As the broker gave it, and as it was first sent.
+    received: MessageProxy
+    message: MessageProxy
+    #: The key of the lease for which it was moved to a holding queue. Empty if it came from its own queue.
+    moved_for: str = ""
+    #: On the monotonic clock.
+    arrived: int = 0
+
+
+class Interruptible(Protocol):
+    sent: type[BaseException] | None
+
+    def interrupt(self, exception: type[BaseException]) -> None: ...
+
+
+class LocalPass(Scope):
+    """A successor or a sent message, from its arrival until its outcome is recorded.
+
+    Defaults live on the class, since most passes change few of them.
+    """
+
+    state = State.WAITING
+    #: JSON of a chain's arguments.
+    arguments = ""
+    delivery: Delivery | None = None
+    #: Before it runs, the successor as the broker delivered it, if it did. Other middleware may have added to it.
     message: MessageProxy | None = None
+
+    # Its place in the run queue: the time of its timer, how many of its lines it is first in, and the one that it
+    # is standing in.
+    timer: int | None = None
+    fronts = 0
+    line: str | None = None
+    ready = asking = has_thread = False
+    ready_at = 0
+    answer = claims.UNKNOWN
+
+    # From its claim on.
+    context: Context
+    #: The keys that it holds, and their records as last confirmed.
+    keys: Sequence[str] = ()
+    records: Sequence[Record] = ()
+    hold: Hold
+    term: Term
+    token = 0
+    chain: Chain | None = None
+    #: None for a message that someone sent.
+    run: Run | None = None
+    step_state = chains.NO_STATE
+
+    # While it runs.
     thread: threading.Thread | None = None
+    body: Interruptible | None = None
+    started = 0
     span: Span = INVALID_SPAN
     trace = run_trace = ""
-    #: Whether the actor's body has been entered, and whether the pass has been handed over for recording.
-    entered = ended = False
     outcome: Outcome | None = None
     error: BaseException | None = None
     retry_in: int | None = None
     next_in: int | None = None
-    #: Whether the warn deadline has been reported.
     warned = False
     #: Ends the pass, from its own thread.
-    leave: Callable[[ActivePass], None] | None = None
-    #: Called once the leases are free, or given up for lost.
-    on_settled: Callable[[ActivePass], None] | None = None
+    end: Callable[[LocalPass], None] | None = None
 
-    def __init__(self, context: Context, turn: Turn, seen: Sequence[Snapshot], run: Run | None) -> None:
-        super().__init__(turn.policy.fan_out_limit)
-        self.context = context
-        self.turn = turn
-        #: None for a message that someone sent.
-        self.run = run
-        #: Its records as last confirmed.
-        self.seen = seen
-        record = seen[0].record
-        assert record.hold is not None
-        self.token = record.token
-        self.hold: Hold = record.hold
-        self.chain = record.chain
-        self.name = record.chain.name if record.chain else turn.policy.label
-        self.step_state = record.chain.marks.get(self.hold.step, chains.NO_STATE) if record.chain else chains.NO_STATE
-        self.started = self.hold.started
-        self.target = Target()
+    def __init__(
+        self, policy: Policy, name: str, needs: tuple[Need, ...], due: int, wakeup: Wakeup | None = None
+    ) -> None:
+        """`name` is its chain's key, or else anything unique. `needs` are its leases, but for a successor's own."""
+        super().__init__(policy.fan_out_limit)
+        self.policy, self.name, self.needs, self.due, self.wakeup = policy, name, needs, due, wakeup
+        self.actor: str = policy.actor.actor_name
+        self.priority: int = policy.actor.priority
+        #: Breaks ties, first come first served.
+        self.number = next(_numbers)
+        self.identity: object = (name, due, self.actor) if wakeup else self.number
+        #: Whether it may be claimed ahead of its time. A shared lease would stand idle meanwhile.
+        self.may_lead = not needs and policy.make_up
 
     @property
     def recurring(self) -> bool:
-        """False for an ordinary singleton's message."""
-        return self.turn.keys[0].startswith(CHAIN_PREFIX)
+        """False for the message of an actor that has no chain."""
+        return self.keys[0].startswith(CHAIN_PREFIX)
+
+    @property
+    def title(self) -> str:
+        """The name of its chain, or else of its actor."""
+        return self.chain.name if self.chain else self.policy.label
 
     def stop(self, interrupt: type[BaseException]) -> None:
         """Interrupt the body, unless that has been done. A lost lease outranks a cancellation."""
         if self.interrupt is not LeaseLost:
             self.interrupt = interrupt
-        self.target.interrupt(self.interrupt)
-
-    def trusted(self) -> bool:
-        return self.interrupt is not LeaseLost and self.context.clock.latest() < leases.trusted_until(self.hold)
-
-    def remember(self, state: str) -> None:
-        self.step_state = replace(self.step_state, state=state)
+        if (body := self.body) is not None:
+            body.interrupt(self.interrupt)
 
     def annotated(self, hold: Hold) -> Hold:
         """The stored hold, with what only this process knows."""

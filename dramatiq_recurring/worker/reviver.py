@@ -1,107 +1,167 @@
-"""Sends successors that are missing: those nearing the horizon, those overdue, and those of passes that were lost."""
+"""Attends to what the backend says is due: successors that are missing or near, lost passes, and idle leases."""
 
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
 from .. import telemetry
-from ..backends.store import BATCH, Edit, Snapshot
-from ..rules import chains, outcomes
-from ..rules.records import FLEET_KEY, Record
-from ..rules.units import SECOND
-from . import claims, turns
+from ..backends.store import BATCH, Edit, Found
+from ..backends.writes import BACKLOGS, IDLE_LEASES, partition
+from ..rules import chains, health, leases
+from ..rules.leases import FLOOR_KEY
+from ..rules.records import BLANK, CHAIN_PREFIX, LEASE_PREFIX, Record
+from ..rules.units import MILLISECOND, SECOND
+from . import successors, takeover
 from .announcer import Announcer
+from .backlogs import Backlogs
 from .context import Context
-from .courier import NEAR, Courier
-from .loop import logger
-from .turns import Turn
+from .dispatcher import Dispatcher
+from .loops import logger
+from .passes import LocalPass
+from .sender import NEAR, Sender
 
-#: A little under a second, which with a ten-second lease keeps recovery from a crash inside eleven.
-_PERIOD = 0.9
-#: A worker whose threads are behind leaves due chains this long for others, and then takes them so that none starves.
+#: Under a second, which with a ten-second lease keeps recovery from a crash inside eleven. It varies, so that no
+#: process always comes just before another.
+_PERIOD = (800 * MILLISECOND, 950 * MILLISECOND)
+#: A worker that is behind with an actor leaves its due chains this long, and then takes them so that none starves.
 _LEFT_FOR_OTHERS = 5 * SECOND
-#: With this many successors in memory, a worker leaves the rest in the backend until they are due.
-_CROWD = 4000
+#: With this many passes in memory, a worker leaves the rest in the backend until they are nearly due.
+_CROWD = 8 * BATCH
 
 
 class Reviver:
-    def __init__(self, context: Context, announcer: Announcer, courier: Courier) -> None:
-        self._context = context
-        self._announcer = announcer
-        self._courier = courier
+    def __init__(
+        self, context: Context, announcer: Announcer, backlogs: Backlogs, dispatcher: Dispatcher, sender: Sender
+    ) -> None:
+        self._context, self._announcer, self._backlogs = context, announcer, backlogs
+        self._dispatcher, self._sender = dispatcher, sender
+        #: How many records were due and yet left as they are. They stay at the head of the index.
         self._left_alone = 0
-        #: Both are set by the hand-off: whether the worker's threads are behind, and how many successors it holds.
-        self.strained: Callable[[], bool] = bool
-        self.holding: Callable[[], int] = int
+        self._silent: set[tuple[str, int]] = set()
 
-    def step(self) -> float:
-        context, announcer = self._context, self._announcer
-        if context.stopping:
-            return 60
-        began = context.clock.monotonic()
+    def step(self) -> int:
+        context = self._context
+        began, runs_chains = context.clock.monotonic(), context.enabled and not context.stopping
         context.outage.check()
-        self._courier.outage.check()
-        announcer.step()
-        strained = self.strained() or self._courier.backlog > 2 * BATCH
+        context.broker_outage.check()
+        if context.floor is None:
+            if not runs_chains and not (self._backlogs.possible and context.plan.gated):
+                return _PERIOD[1]
+            context.connect()
+        if runs_chains:
+            self._announcer.step()
+        prompt, late = self._partitions() if runs_chains else ([], [])
+        due = context.store.read([FLOOR_KEY], [BACKLOGS, *prompt, IDLE_LEASES], BATCH + self._left_alone)
+        context.floor = max(context.floor or 0, due[FLOOR_KEY].record.token if FLOOR_KEY in due else 0)
+        more, left_alone = due.more, self._backlogs.step(due)
+        if late:
+            due.update(context.store.read((), late, BATCH + self._left_alone, _LEFT_FOR_OTHERS))
+        if runs_chains:
+            self._announcer.step()
+            left_alone += self._visit(due)
+        if idle := [key for key in due if key.startswith(LEASE_PREFIX)]:
+            context.store.update([_Dispose([FLOOR_KEY, *idle])])
+        self._left_alone = left_alone
+        return 0 if more else random.randint(*_PERIOD) - (context.clock.monotonic() - began)
+
+    def _partitions(self) -> tuple[list[str], list[str]]:
+        """The parts of the index to take from at once, and those to leave to others for a while."""
         # In a fresh order each time, so that one actor's many chains can't fill every page.
-        partitions = random.sample(announcer.partitions, len(announcer.partitions))
-        limit = BATCH + self._left_alone
-        due = context.store.read((), partitions, limit, _LEFT_FOR_OTHERS if strained else 0)
-        due.pop(FLEET_KEY, None)
-        announcer.step()
-        pace = context.pace if self.holding() < _CROWD else context.pace._replace(horizon=NEAR)
-        visits = [_Visit(context, announcer, self._courier, pace, key, snapshot) for key, snapshot in due.items()]
-        context.store.carry_out(visits)
-        # They stay at the head of the index, so the next page must reach past them.
-        self._left_alone = sum(visit.foreign or visit.unreadable is not None for visit in visits)
-        if len(visits) >= limit:
-            return _PERIOD / 2 if strained else 0
-        return max(_PERIOD - (context.clock.monotonic() - began) / SECOND, 0)
+        ours = random.sample(self._announcer.partitions, len(self._announcer.partitions))
+        behind = self._dispatcher.behind() if self._context.handoff else set()
+        if behind is None or self._sender.backlog > 2 * BATCH:
+            return [], ours
+        late = {partition(actor, run_time) for actor in behind for run_time in (False, True)}
+        return [each for each in ours if each not in late], [each for each in ours if each in late]
+
+    def _visit(self, due: Found) -> int:
+        context = self._context
+        pace = context.pace if len(self._dispatcher.queue.waiting) < _CROWD else context.pace._replace(horizon=NEAR)
+        visits = [
+            _Visit(context, self._announcer, pace, key)
+            for key, snapshot in due.items()
+            if key.startswith(CHAIN_PREFIX) and (snapshot.unreadable or chains.attention(snapshot.record))
+        ]
+        try:
+            context.store.update(visits)
+        finally:
+            for visit in visits:
+                if visit.unreadable is not None:
+                    context.report_unreadable(*visit.unreadable)
+                elif visit.done and visit.seen is not None:
+                    self._follow(visit, visit.seen[0].record)
+        return sum(visit.left_alone or visit.unreadable is not None for visit in visits)
+
+    def _follow(self, visit: _Visit, after: Record) -> None:
+        before, successor, hold = visit.before, visit.successor, after.hold
+        if takeover.has_news(before, after):
+            self._sender.later(partial(takeover.report, before, after))
+        if hold and after.chain and health.silent(hold, self._context.clock.now()):
+            self._report_silence(after.chain.name, hold.worker, hold.silent_at)
+        if successor is not None and before.chain is not None:
+            # One that needs a shared lease is more likely waiting its turn than missing.
+            if before.chain.copies and before.hold is None and not successor.needs:
+                logger.debug("The successor of %r is overdue. Sending another.", before.chain.name)
+                telemetry.revived(before.chain, successor.actor)
+            self._sender.deliver(successor)
+
+    def _report_silence(self, name: str, worker: str, since: int) -> None:
+        """Once for each spell of a worker's silence, however many leases it holds."""
+        if worker != self._context.worker and not any(
+            other == worker and abs(since - at) < leases.SHORTEST for other, at in self._silent
+        ):
+            self._silent = {entry for entry in self._silent if entry[1] > since - leases.LONGEST} | {(worker, since)}
+            telemetry.incident("silent_holder")
+            logger.warning(
+                "%s has stopped renewing its lease on %r, but isn't proved dead. It may be stopped or holding the GIL."
+                " It keeps the lease for up to 2 minutes.",
+                worker,
+                name,
+            )
 
 
 class _Visit(Edit):
-    successor: Turn | None = None
-    #: Another live worker declares it, and this one doesn't.
-    foreign = False
+    successor: LocalPass | None = None
+    #: Its holder is silent but not dead, or it is another live worker's to run.
+    left_alone = False
+    before = BLANK
 
-    def __init__(
-        self, context: Context, announcer: Announcer, courier: Courier, pace: chains.Pace, key: str, snapshot: Snapshot
-    ) -> None:
-        super().__init__((key,), (snapshot,))
-        self._context, self._announcer, self._courier, self._pace = context, announcer, courier, pace
-        self._before = snapshot.record
+    def __init__(self, context: Context, announcer: Announcer, pace: chains.Pace, key: str) -> None:
+        super().__init__((key,))
+        self._context, self._announcer, self._pace = context, announcer, pace
 
     def decide(self, records: list[Record], now: int) -> Sequence[Record]:
-        self.successor, self.foreign = None, False
-        self._before = record = records[0]
-        attention = chains.attention(record)
+        self.successor, self.left_alone, self.before = None, False, records[0]
+        attention = chains.attention(self.before)
         if attention is None or attention[0] > now:
             return records
-        record = outcomes.expire(record, now)
+        record = takeover.free_if_forfeit(self._context, self.before, now)
         chain = record.chain
         assert chain is not None
+        if chains.running(record):
+            self.left_alone = True
+            return records
+        if chains.spent(chain, now) and record.hold is None:
+            return [replace(record, chain=None)]
         if not chain.spec.run_time and self._context.plan.policy(chain.name, attention[1], None) is None:
-            self.foreign = not self._announcer.declarations.orphaned(chain)
+            self.left_alone = not self._announcer.declarations.orphaned(chain)
             # An orphan leaves the index, until a worker that declares it puts it back.
-            return [record if self.foreign else replace(record, chain=replace(chain, attend_at=None, copies=0))]
-        record, self.successor = turns.successor(self._context, self.keys[0], record, chain, now, self._pace)
+            return [record if self.left_alone else replace(record, chain=replace(chain, attend_at=None, copies=0))]
+        record, self.successor = successors.dispatch(self._context, self.keys[0], record, chain, now, self._pace)
         return [record]
 
-    def after_write(self) -> None:
-        if self.unreadable is not None:
-            return self._context.report_unreadable(*self.unreadable)
-        assert self.seen is not None
-        before, successor = self._before, self.successor
-        claims.report(before, self.seen[0].record)
-        if successor is None or before.chain is None:
-            return None
-        if not successor.line:
-            successor.seen = self.seen
-            # One that needs a shared lease is more likely waiting its turn than missing.
-            if before.chain.copies and before.hold is None:
-                logger.debug("The successor of %r is overdue. Sending another.", before.chain.name)
-                telemetry.revived(before.chain, successor.policy.actor.actor_name)
-        return self._courier.deliver(successor)
+
+class _Dispose(Edit):
+    """Deletes leases that have stood idle, and raises the floor past their tokens in the same write."""
+
+    def decide(self, records: list[Record], now: int) -> Sequence[Record]:
+        floor, decided = records[0].token, list(records)
+        for position, (key, record) in enumerate(zip(self.keys, records, strict=True)):
+            if record is not BLANK and (at := leases.disposal_at(key, record)) is not None and at <= now:
+                # Past any token that a holder may have handed on in its process.
+                floor, decided[position] = max(floor, record.token, at - leases.SHORTEST), BLANK
+        return [replace(records[0], token=floor) if floor > records[0].token else records[0], *decided[1:]]

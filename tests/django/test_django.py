@@ -50,7 +50,7 @@ def test_a_chain_runs_under_rundramatiq_and_leaks_no_connection(project):
     project.wait_until(lambda: project.control.status("restock")[0].state == "paused")
 
     threads = {event.thread for event in project.events("connected")}
-    assert {"recurring-courier", "dramatiq-recurring-fan-out"} <= threads
+    assert {"recurring-sender", "dramatiq-recurring-fan-out"} <= threads
     with psycopg.connect(project.backend_url, autocommit=True) as database:
         done = "SELECT FROM django_dramatiq_task WHERE actor_name = 'restock' AND status = 'done'"
         assert database.execute(done).rowcount >= 2

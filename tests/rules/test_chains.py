@@ -220,7 +220,7 @@ def test_a_crowd_that_falls_due_while_it_is_being_claimed_early_runs_once(quick_
     ran, app, source = [], quick_world.app(), quick_world.clock.source
     for number in range(50):
         app.actor(lambda number=number: ran.append(number), actor_name=f"job{number}", recurring="0 1 * * *")
-    quick_world.boot(app).engine.dispatch_locally()
+    quick_world.boot(app)
     quick_world.advance("59m 59s")
     readings = iter(range(20_000))
 
@@ -245,7 +245,7 @@ def test_busy_threads_get_a_handful_of_copies_and_then_one_pass(world):
         for _ in range(600):
             world.advance("1s")
             worker.engine.reviver.step()
-            worker.engine.courier.step()
+            worker.engine.sender.step()
 
     world.advance("1s")
     del sent[:]

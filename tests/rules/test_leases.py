@@ -61,7 +61,7 @@ def test_a_frozen_holder_is_refused_and_its_successor_is_undisturbed(world):
                 boot()
                 world.advance("15s")
             before = world.status("job")
-            for write in (lambda: this.save("late"), lambda: this.progress(1, 2), worker.engine.keeper.renew):
+            for write in (lambda: this.save("late"), lambda: this.progress(1, 2), worker.engine.deadlines.renew):
                 try:
                     write()
                 except LeaseLost:
@@ -124,7 +124,7 @@ def test_a_holder_that_is_cut_off_is_interrupted_before_its_lease_expires(world)
             with world.frozen(worker):
                 while world.seconds < 20:
                     world.advance("500ms")
-                    worker.engine.keeper.guard()
+                    worker.engine.guard()
         except LeaseLost:
             seen.append(world.seconds)
             world.clock.workers.append(worker)
@@ -296,15 +296,21 @@ def test_a_body_that_survives_a_cancellation_is_still_told_of_a_lost_lease(quick
     world, seen = quick_world, []
     app = world.app()
 
+    def boot_another():
+        other = world.app()
+        other.actor(lambda: None, actor_name="job", recurring="every 1h")
+        world.boot(other)
+
     @app.actor(recurring="every 1h")
     def job():
         with pytest.raises(PassCancelled):
             world.control.cancel("job")
             world.advance("5s")
         with world.frozen(worker):
-            world.advance("100s")
+            boot_another()
+            world.advance("130s")
         with pytest.raises(LeaseLost):
-            worker.engine.keeper.guard()
+            worker.engine.deadlines.renew()
         seen.append("both")
 
     worker = world.boot(app)

@@ -12,7 +12,7 @@ class Link(Backend):
 
     def __init__(self, world, name):
         self._world, self._timeline, self._name = world, world.timeline, name
-        self._fuses = []
+        self._fuses, self._beacons, self._cut_ended = [], [], 0
         self.heal()
 
     def heal(self):
@@ -20,6 +20,17 @@ class Link(Backend):
         #: How many of the next commits land and then raise, and how many raise and land later.
         self.lost_replies = self.stragglers = 0
         self._fuses.clear()
+
+    def cut(self, until):
+        self.cut_until = self._cut_ended = until
+        self.disconnect()
+
+    def disconnect(self):
+        for beacon in self._beacons:
+            beacon.close()
+
+    def was_cut_since(self, instant):
+        return self._cut_ended >= instant
 
     def after_steps(self, steps, fault):
         """Call `fault` once this many more requests and replies have set off."""
@@ -59,7 +70,11 @@ class Link(Backend):
         return self._call(self._world.backend.identity)[1]
 
     def appear(self, worker):
-        return self._call(lambda: self._world.backend.appear(worker))[1]
+        def connect():
+            self._beacons.append(self._world.backend.appear(worker))
+            return self._beacons[-1]
+
+        return self._call(connect)[1]
 
     def present(self, workers):
         return self._call(lambda: self._world.backend.present(workers))[1]

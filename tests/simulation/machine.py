@@ -63,7 +63,7 @@ class Faults(RuleBasedStateMachine):
     @rule(cut=st.sets(slots, min_size=1), seconds=spans, gap=gaps)
     def cut_links(self, cut, seconds, gap):
         for slot in cut:
-            self.world.workers[slot].link.cut_until = self.world.later(seconds)
+            self.world.workers[slot].link.cut(self.world.later(seconds))
         self._run(gap)
 
     @rule(slot=slots, seconds=spans, gap=gaps)

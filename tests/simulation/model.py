@@ -8,6 +8,9 @@ from .timeline import SECOND, START, Host
 
 #: A slow reply can leave a worker's clock this far behind, which shortens the lease that it asks for.
 LONGEST_LAG = 2.5
+LONG_LEASE = 120
+#: Seconds for which a holder that has woken asks the backend before it interrupts.
+TO_ASK = 2.5
 
 
 class Violation(AssertionError):
@@ -74,6 +77,8 @@ class Model:
         if write.entry and (entry := json.loads(write.entry)).get("outcome") == "succeeded":
             body = self._by_start.get((entry["worker"], name, entry["started"]))
             self._require(body and body.succeeded, f"false success: no body did {entry}")
+            if body is None:
+                return
             self._require_holder(body, "recorded a success")
             slot = name, entry["step"], entry["occurrence"], entry.get("cause", "schedule")
             self._require(slot == body.slot, f"false success: {body.name} was recorded as {entry}")
@@ -86,9 +91,11 @@ class Model:
         return sorted({(chain, step) for chain, (_, steps) in release.items() for step in steps} - moved)
 
     def _frozen_past_lease(self, body):
+        """A frozen holder keeps its lease for two minutes, or for the short lease if it has lost its connection."""
         now = self._timeline.now
         silence = now - self._heard[body.worker, body.chain]
-        return body.host.frozen_until >= now and silence >= (LEASE - LONGEST_LAG) * SECOND
+        lease = LEASE if body.host.link.was_cut_since(now - silence) else LONG_LEASE
+        return body.host.frozen_until + TO_ASK * SECOND >= now and silence >= (lease - LONGEST_LAG) * SECOND
 
     def _require_holder(self, body, what):
         replaced = any(self._holders[lease] is not body for lease in leases_of(body.chain, body.step))
@@ -97,4 +104,5 @@ class Model:
     def _require(self, condition, text):
         if not condition:
             self.broken = True
-            raise Violation(f"{text}, at {(self._timeline.now - START) / SECOND:.3f} s")
+            at = (self._timeline.now - START) / SECOND
+            self._timeline.failure = self._timeline.failure or Violation(f"{text}, at {at:.3f} s")

@@ -1,9 +1,6 @@
 """The app that is simulated, in the releases that deploys move between."""
 
-from functools import cache
-
 from dramatiq import actor
-from dramatiq.brokers.stub import StubBroker
 
 from dramatiq_recurring import Recurring
 
@@ -42,17 +39,16 @@ def leases_of(chain, step):
     return [chain, SHARED[step]] if step in SHARED else [chain]
 
 
-@cache
-def build(release):
-    """The broker and middleware of one release. Nothing is ever sent to that broker."""
-    broker, recurring = StubBroker(), Recurring()
+def build(release, broker, work):
+    """Declare one release's actors on a broker. Each has `work` as its body."""
+    recurring = Recurring()
     broker.add_middleware(recurring)
     for name, (schedule, steps) in RELEASES[release].items():
         for step in steps:
             options = {"singleton": SHARED[step]} if step in SHARED else {}
-            actor(lambda: None, actor_name=step, broker=broker, **options)
+            actor(work, actor_name=step, broker=broker, **options)
         if name == SEQUENCE:
             recurring.sequence(name, schedule, steps)
         else:
             recurring.declare(name, schedule)
-    return broker, recurring
+    return recurring

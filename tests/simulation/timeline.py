@@ -27,39 +27,63 @@ class Timeline:
         self._order = itertools.count()
         self._sleepers = []
         self._main = getcurrent()
-        self._host = Host()
+        self.host = Host()
+        #: Ends the run. A worker would swallow it, if it were only raised on one of its threads.
+        self.failure = None
 
     def spawn(self, host, function, after=0):
         self._wake(self.now + round(after * SECOND), host, greenlet(function, self._main))
 
     def sleep(self, seconds):
-        self._wake(self.now + round(seconds * SECOND) + 1, self._host, getcurrent())
+        self.sleeper(seconds)
+        self.switch()
+
+    def sleeper(self, seconds):
+        """Have this thread woken after so long, or sooner by `rouse`. It must then `switch`."""
+        return self._wake(self.now + round(max(seconds, 0) * SECOND) + 1, self.host, getcurrent())
+
+    def switch(self):
         self._main.switch()
+
+    def rouse(self, sleeper):
+        if (thread := sleeper[3]) is not None:
+            sleeper[3] = None
+            self._wake(self.now, sleeper[2], thread)
 
     def run(self, seconds):
         end = self.now + round(seconds * SECOND)
         while self._sleepers and self._sleepers[0][0] <= end:
-            self.now, _, self._host, thread = heapq.heappop(self._sleepers)
-            if not self._host.alive:
+            sleeper = heapq.heappop(self._sleepers)
+            (self.now, _, self.host, thread), sleeper[3] = sleeper, None
+            if thread is None:
+                continue
+            if not self.host.alive:
                 # Kept, because dropping a greenlet would run its `finally` blocks, which a crash doesn't.
-                self._wake(float("inf"), self._host, thread)
-            elif self._host.frozen_until > self.now:
-                self._wake(self._host.frozen_until, self._host, thread)
+                self._wake(float("inf"), self.host, thread)
+            elif self.host.frozen_until > self.now:
+                self._wake(self.host.frozen_until, self.host, thread)
             else:
                 thread.switch()
+                if self.failure is not None:
+                    raise self.failure
         self.now = end
 
     def close(self):
+        """Unwind every thread. One that catches that and waits again is unwound again."""
         while self._sleepers:
-            heapq.heappop(self._sleepers)[3].throw()
+            _, _, self.host, thread = heapq.heappop(self._sleepers)
+            if thread is not None:
+                thread.throw()
 
     def as_time_module(self):
         """Stands in for `time`, with the skew of whichever process is running."""
         return SimpleNamespace(
-            monotonic_ns=lambda: (self.now - START + self._host.skew) * 1000,
-            monotonic=lambda: (self.now - START + self._host.skew) / SECOND,
+            monotonic_ns=lambda: (self.now - START + self.host.skew) * 1000,
+            monotonic=lambda: (self.now - START + self.host.skew) / SECOND,
             sleep=self.sleep,
         )
 
     def _wake(self, at, host, thread):
-        heapq.heappush(self._sleepers, (at, next(self._order), host, thread))
+        sleeper = [at, next(self._order), host, thread]
+        heapq.heappush(self._sleepers, sleeper)
+        return sleeper

@@ -14,12 +14,13 @@ from dramatiq_recurring.operations.control import Control
 from .link import Link
 from .model import Model, Violation
 from .releases import RELEASES
+from .threads import as_threading_module
 from .timeline import SECOND, Host, Timeline
-from .worker import Worker
+from .worker import Interrupter, Worker
 
 SIZE = 3
 #: Seconds for a lease to expire, an old release's manifest to lapse, and the slowest pass to run twice.
-RECOVERY = 90
+RECOVERY = 210
 
 
 class World:
@@ -35,13 +36,26 @@ class World:
         self._paused = set()
         self._numbers = itertools.count(1)
         self._patches = ExitStack()
-        for module in ("backends.clock", "worker.current", "backends.store"):
-            self._patches.enter_context(mock.patch(f"dramatiq_recurring.{module}.time", self.timeline.as_time_module()))
-        self._patches.enter_context(mock.patch("dramatiq_recurring.worker.reviver.random", self.timeline.random))
+        self.closed = False
+        time, threading = self.timeline.as_time_module(), as_threading_module(self.timeline)
+        stand_ins = {
+            "dramatiq.common.uniform": self.timeline.random.uniform,
+            "dramatiq_recurring.telemetry.watchers": [],
+            "dramatiq_recurring.telemetry.stores": [],
+            "dramatiq_recurring.worker.adapter.body.Interrupter": Interrupter,
+            "dramatiq_recurring.worker.reviver.random": self.timeline.random,
+        }
+        for module in ("backends.clock", "backends.store", "worker.current", "worker.engine"):
+            stand_ins[f"dramatiq_recurring.{module}.time"] = time
+        for module in ("context", "dispatcher", "loops"):
+            stand_ins[f"dramatiq_recurring.worker.{module}.threading"] = threading
+        for name, stand_in in stand_ins.items():
+            self._patches.enter_context(mock.patch(name, stand_in))
         self.workers = [self._boot() for _ in range(SIZE)]
         self._retired = []
 
     def close(self):
+        self.closed = True
         with self._patches:
             self.timeline.close()
 
@@ -63,12 +77,12 @@ class World:
             self.timeline.run(0.2)
         return None
 
-    def send(self, wakeup, actor):
+    def send(self, message):
         random = self.timeline.random
         lost, repeated, late = (random.random() < self.mischief.get(kind, 0) for kind in ("lose", "repeat", "delay"))
         for _ in range(0 if lost else 3 if repeated else 1):
             delay = random.uniform(0, 30 if late else 0.02)
-            self.timeline.spawn(Host(), lambda: self._arrive(wakeup, actor), after=delay)
+            self.timeline.spawn(Host(), lambda: self._arrive(message), after=delay)
 
     def send_by_hand(self, slot, actor):
         worker = self.workers[slot]
@@ -106,6 +120,6 @@ class World:
         skew = self.timeline.random.randrange(-300 * SECOND, 300 * SECOND)
         return Worker(self, f"w{next(self._numbers)}", self.release, skew)
 
-    def _arrive(self, wakeup, actor):
+    def _arrive(self, message):
         worker = self.timeline.random.choice(self.workers)
-        self.timeline.spawn(worker, partial(worker.receive, wakeup, actor))
+        self.timeline.spawn(worker, partial(worker.receive, message))

@@ -289,7 +289,7 @@ class Diary(dramatiq.Middleware):
 
 
 class Watched(MemoryBackend):
-    """Notes the calls that a worker's reviver didn't make."""
+    """Notes the calls that were not made by a worker's reviver, or by its shutdown."""
 
     def __init__(self):
         super().__init__()
@@ -304,7 +304,7 @@ class Watched(MemoryBackend):
         return super().commit(version, changes, run)
 
     def _note(self, what):
-        if threading.current_thread().name != "recurring-reviver":
+        if threading.current_thread().name not in ("recurring-backend", "MainThread"):
             self.calls.append(what)
 
 

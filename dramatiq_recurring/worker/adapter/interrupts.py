@@ -11,7 +11,7 @@ from dramatiq.threading import is_gevent_active, raise_thread_exception
 _GEVENT = is_gevent_active()
 
 
-class Target:
+class Interrupter:
     """An interrupt outside Dramatiq's `try` would kill the worker thread, so one is sent only while this is armed."""
 
     __slots__ = ("_armed", "_lock", "sent")

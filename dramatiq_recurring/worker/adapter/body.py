@@ -15,12 +15,14 @@ from dramatiq.middleware import Interrupt, SkipMessage
 from opentelemetry import context as otel_context
 from opentelemetry import trace
 
-from ..fanout.scope import current_scope
-from ..rules.records import Outcome
-from .passes import ActivePass
+from ...errors import LeaseLost
+from ...fanout.scope import current_scope
+from ...rules.records import Outcome
+from ..passes import LocalPass
+from .interrupts import Interrupter
 
 #: The pass whose body is running in this context.
-running_pass: ContextVar[ActivePass | None] = ContextVar("dramatiq_recurring.pass", default=None)
+running_pass: ContextVar[LocalPass | None] = ContextVar("dramatiq_recurring.pass", default=None)
 
 _wrapping = threading.Lock()
 _ASYNC_TO_SYNC = async_to_sync(asyncio.sleep).__code__
@@ -44,12 +46,12 @@ def _guarded(actor: Actor[Any, Any], fn: Any) -> Callable[..., Any]:
 
     @functools.wraps(fn)
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        active = current_scope.get()
-        if isinstance(active, ActivePass) and not active.entered and active.turn.policy.actor is actor:
-            return _run(active, body, args, kwargs)
+        local = current_scope.get()
+        if isinstance(local, LocalPass) and local.body is None and local.policy.actor is actor:
+            return _run(local, body, args, kwargs)
         # A direct call. From inside another actor's pass, it must not be able to overwrite that pass's state.
         outer = running_pass.get()
-        if outer is None or outer.turn.policy.actor is actor:
+        if outer is None or outer.policy.actor is actor:
             return fn(*args, **kwargs)
         token = running_pass.set(None)
         try:
@@ -61,37 +63,41 @@ def _guarded(actor: Actor[Any, Any], fn: Any) -> Callable[..., Any]:
     return guarded
 
 
-def _run(active: ActivePass, body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    active.entered = True
-    token = running_pass.set(active)
-    attached = otel_context.attach(trace.set_span_in_context(active.span)) if active.trace else None
+def _run(local: LocalPass, body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    local.body = interrupter = Interrupter()
+    token = running_pass.set(local)
+    attached = otel_context.attach(trace.set_span_in_context(local.span)) if local.trace else None
     try:
         try:
-            active.target.arm()
-            if active.interrupt is not None:
-                active.target.sent = active.interrupt
-                raise active.interrupt()
-            for condition in active.turn.policy.conditions:
+            interrupter.arm()
+            if local.interrupt is not None:
+                interrupter.sent = local.interrupt
+                raise local.interrupt()
+            if local.policy.limits.keyed and len(local.needs) == len(local.policy.limits.fixed):
+                # Its arguments named no lease, and this says why.
+                local.policy.limits.needs(args, kwargs)
+                raise LeaseLost(f"The arguments of {local.title!r} changed as it was claimed.")
+            for condition in local.policy.conditions:
                 if not condition():
                     raise Declined("only_if is false")
             result = body(*args, **kwargs)
         finally:
-            active.target.disarm()
-        active.outcome = Outcome.SUCCEEDED
+            interrupter.disarm()
+        local.outcome = Outcome.SUCCEEDED
         return result
     except SkipMessage:
-        active.outcome = Outcome.SKIPPED
+        local.outcome = Outcome.SKIPPED
         raise
     except BaseException as error:
-        active.outcome, active.error = Outcome.FAILED, error
+        local.outcome, local.error = Outcome.FAILED, error
         raise
     finally:
         # Again, in case one of Dramatiq's interrupts cut the first call short.
-        active.target.disarm()
+        interrupter.disarm()
         if attached is not None:
             otel_context.detach(attached)
         running_pass.reset(token)
-        active.close()
+        local.close()
 
 
 def _to_the_end(fn: Callable[..., Awaitable[Any]]) -> Callable[..., Any]:

@@ -1,0 +1,85 @@
+"""Whether a pass may start: is its occurrence due, and is a slot of each of its leases free for it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from . import chains, leases
+from .records import Cause, Chain, Record, Run, Waiter
+
+
+class Verdict(Enum):
+    START = auto()
+    #: A lease is taken, or the backend has only just come back with less than it had.
+    WAIT = auto()
+    EARLY = auto()
+    #: A wake-up call with nothing behind it.
+    DROP = auto()
+    #: The backend could not be asked.
+    UNKNOWN = auto()
+
+
+class Answer(NamedTuple):
+    """The rest is for a pass that must wait."""
+
+    verdict: Verdict
+    #: The position of the first lease that is in its way, how many go before it, and since when it has waited.
+    lease: int = 0
+    place: int = 0
+    since: int = 0
+    #: Asking again any sooner is no use.
+    not_before: int = 0
+
+
+START, EARLY, DROP, UNKNOWN = map(Answer, (Verdict.START, Verdict.EARLY, Verdict.DROP, Verdict.UNKNOWN))
+
+
+def occurrence(chain: Chain, actor: str, due: int, now: int, lead: int) -> tuple[Answer, Chain, Run | None]:
+    """What a successor for `actor` at `due` finds, if it may be `lead` early: the chain caught up, and its next run."""
+    if chain.paused is None:
+        chain = chains.catch_up(chain, now)
+    run = chains.upcoming(chain)
+    if run is None or run.step != actor:
+        return DROP, chain, None
+    return START if run.due <= now + lead else EARLY if run.due == due else DROP, chain, run
+
+
+def cause(chain: Chain | None, run: Run | None) -> Cause:
+    if chain is None or run is None:
+        return Cause.MESSAGE
+    return Cause.SCHEDULE if run is chain.run else Cause.TRIGGER
+
+
+def choose(
+    records: list[Record], sizes: Sequence[int], name: str, run: Run | None, now: int, patience: int
+) -> tuple[Answer, list[int]]:
+    """Find a free slot of each lease, and give their positions. `records` are the slots, `sizes` at a time.
+
+    If there isn't one, put `name` among the waiters in `records` for the next `patience`. `run` is None for a message.
+    """
+    since, chain = leases.waiting_since(records, name, now), records[0].chain
+    # Whoever waits for a sequence's own lease waits for the whole run.
+    resuming = chain is not None and chains.part_way(chain, run)
+    lease_of: list[int] = []
+    chosen, blocked, in_a_run, place = [], [], [], 0
+    for lease, size in enumerate(sizes):
+        slots = range(len(lease_of), len(lease_of) + size)
+        lease_of += [lease] * size
+        places = [0 if resuming and not slot else leases.ahead(records[slot], name, since, now, size) for slot in slots]
+        free = [slot for slot, ahead in zip(slots, places, strict=True) if not ahead and records[slot].hold is None]
+        if run is None and leases.mid_run(records[slots[0]], now):
+            in_a_run.append(lease)
+        if not free:
+            blocked.append(lease)
+        chosen += free[:1]
+        place = max(place, *places)
+    if not blocked and not in_a_run:
+        return START, chosen
+    waiter = Waiter(name, since, now + patience)
+    for slot, (record, lease) in enumerate(zip(records, lease_of, strict=True)):
+        # Behind a run, keeping a place on any other lease could hold up that very run.
+        wanted = lease in in_a_run if in_a_run else lease in blocked or leases.is_waiting(record, name)
+        records[slot] = leases.join(record, waiter, now) if wanted else leases.leave(record, name, now)
+    return Answer(Verdict.WAIT, (in_a_run or blocked)[0], place, since), []

@@ -1,0 +1,133 @@
+"""The hand-off: worker threads run passes between ordinary messages, and consumers feed the run queue directly.
+
+Dramatiq moves a delayed message through two polling loops and the back of the main queue, so a backlog would stop
+every chain. Consumers are adopted as Dramatiq starts them, so `--queues`, late queues, pausing and reconnects work.
+"""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable
+from functools import partial
+from queue import Empty
+from typing import Any
+
+import dramatiq.worker
+from dramatiq import Worker
+from dramatiq.brokers.stub import StubBroker
+from dramatiq.common import q_name
+from dramatiq.middleware import Interrupt
+
+from ..engine import Engine
+from ..loops import logger
+from ..queue.run_queue import Ordinary
+from . import disguise
+from .intake import Intake
+
+
+def queues(worker: Worker) -> frozenset[str]:
+    return frozenset(getattr(worker, "consumer_whitelist", None) or ())
+
+
+def usable(worker: Worker) -> bool:
+    """Whether this Dramatiq is shaped as the hand-off expects. If not, one line in the log says why."""
+    consumer, thread = (getattr(dramatiq.worker, name, None) for name in ("ConsumerThread", "WorkerThread"))
+    needs = {
+        "Worker.work_queue": hasattr(getattr(worker, "work_queue", None), "queue"),
+        "WorkerThread.process_message": hasattr(thread, "process_message"),
+        "the arguments of WorkerThread": thread is not None
+        and set(inspect.signature(thread).parameters) == {"broker", "consumers", "work_queue", "worker_timeout"},
+    }
+    for method in ("handle_message", "handle_delayed_messages", "post_process_message", "requeue_messages", "close"):
+        needs[f"ConsumerThread.{method}"] = hasattr(consumer, method)
+    obstacle = next((what for what, present in needs.items() if not present), None)
+    if obstacle is not None:
+        logger.warning(
+            "Chains will run, but up to 2 s late and behind any backlog: in this Dramatiq, %s is not as expected.",
+            obstacle,
+        )
+    return obstacle is None
+
+
+def holding_queue_consumer(worker: Worker) -> Callable[[str], None] | None:
+    """None for the stub broker, whose `join` would not wait for a message that had been moved."""
+    return None if isinstance(worker.broker, StubBroker) else partial(consume, worker)
+
+
+def consume(worker: Worker, name: str) -> None:
+    disguise.install(worker.broker)
+    if worker.consumer_whitelist:
+        worker.consumer_whitelist.add(name)
+    if name in worker.broker.get_declared_queues():
+        worker.broker.emit_after("declare_queue", name)
+    worker.broker.declare_queue(name)
+
+
+def install(engine: Engine, worker: Worker) -> None:
+    worker.work_queue = SharedQueue(engine, worker.work_queue)  # type: ignore[assignment]
+
+
+def adopt(engine: Engine | None, thread: Any) -> None:
+    """Called on each consumer's thread, before it connects."""
+    if isinstance(queue := getattr(thread, "work_queue", None), SharedQueue):
+        name = thread.queue_name
+        if name != q_name(name) and q_name(name) in queue.engine.backlogs.queues:
+            # Nothing is delayed on a holding queue, and on Postgres each consumer keeps a connection.
+            thread.stop()
+        Intake(queue.engine, thread, queue)
+    elif engine is not None and thread.queue_name in engine.backlogs.queues:
+        # Each of these may keep a thread while it waits.
+        thread.prefetch = max(engine.context.threads // 2, 1)
+
+
+class SharedQueue:
+    """Stands in for the worker's queue of messages, and lends the threads that wait on it to the run queue."""
+
+    def __init__(self, engine: Engine, inner: Any) -> None:
+        self.engine, self._inner = engine, inner
+        self._clock, self._dispatcher = engine.context.clock, engine.dispatcher
+        #: For each thread that is running an ordinary message: its actor, and when it began.
+        self._running: dict[int, tuple[str, int]] = {}
+        self.pop = inner.get_nowait
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def put(self, item: Any) -> None:
+        self._inner.put(item)
+        self._dispatcher.notify()
+
+    def peek(self) -> Ordinary | None:
+        if not self._inner.queue:
+            return None
+        with self._inner.mutex:
+            item = self._inner.queue[0]
+        priority, message = item if isinstance(item, tuple) else (item.priority, item.message)
+        return Ordinary(message.actor_name, priority)
+
+    def get(self, timeout: float) -> Any:
+        try:
+            work = self.engine.runner.work(timeout, self)
+        except (Exception, Interrupt):
+            # Anything but Empty would end this worker thread.
+            logger.exception("Unexpected failure while running passes.")
+            raise Empty from None
+        if work is None:
+            raise Empty
+        self._running[threading.get_ident()] = work[0], self._clock.monotonic()
+        return work[1]
+
+    def task_done(self) -> None:
+        if (running := self._running.pop(threading.get_ident(), None)) is not None:
+            self._dispatcher.ended(running[0], self._clock.monotonic() - running[1])
+        self._inner.task_done()
+
+    def add(self) -> None:
+        """Count a message that waits in the run queue, so that `Worker.join` waits for it."""
+        with self._inner.mutex:
+            self._inner.unfinished_tasks += 1
+
+    def done(self, count: int = 1) -> None:
+        for _ in range(count):
+            self._inner.task_done()

@@ -1,0 +1,207 @@
+"""The hand-off's part in each of the worker's consumers.
+
+A successor is acknowledged on arrival, since the backend can always produce another. That is why neither a long pass
+nor a reconnect troubles the broker. A message that needs a lease stays unacknowledged until it has run, or has been
+moved to a holding queue.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from dramatiq import Message
+from dramatiq.broker import MessageProxy
+from dramatiq.brokers.stub import StubBroker
+from dramatiq.common import q_name
+
+from ...backends.store import BATCH
+from ...rules.leases import Need
+from ...rules.units import MINUTE
+from .. import successors
+from ..engine import Engine
+from ..passes import Delivery, LocalPass
+from ..queue.run_queue import ROOM
+from . import messages
+
+#: RabbitMQ closes a channel whose message has gone unacknowledged for half an hour. This leaves it time to run too.
+_LONGEST_STAY = 10 * MINUTE
+
+
+def receive_successor(engine: Engine, message: MessageProxy) -> None:
+    """One that this worker can't run is left for one that can."""
+    if (wakeup := messages.read_wakeup(message)) is not None:
+        local = messages.of_successor(engine.context, wakeup, message)
+        if local is not None and engine.context.consumes(local.policy.actor.queue_name):
+            engine.lifecycle.offer(local)
+        else:
+            engine.writer.submit(successors.give_up(wakeup))
+
+
+class Intake:
+    """`thread` is a `ConsumerThread` that has yet to connect. `unfinished` counts what `Worker.join` must wait for."""
+
+    def __init__(self, engine: Engine, thread: Any, unfinished: Any) -> None:
+        self._engine, self._context, self._thread, self._unfinished = engine, engine.context, thread, unfinished
+        self._name: str = thread.queue_name
+        #: Set for a holding queue: the queue whose messages it holds.
+        self._home = engine.backlogs.queues.get(self._name)
+        self._successors: list[MessageProxy] = []
+        self._moves: list[tuple[Delivery, Need]] = []
+        self._moved = False
+        self._sweep_at = 0
+        self._prefetch: int = thread.prefetch
+        leased = any(p.limits.names and p.actor.queue_name == self._name for p, _ in self._context.plan.gated.values())
+        if self._home is not None:
+            thread.prefetch = self._prefetch = max(ROOM // 2, 2 * self._context.threads)
+        elif leased and not engine.backlogs.possible:
+            thread.prefetch = 2**31
+        elif leased and engine.brokers.rabbitmq:
+            # Its prefetch can't be changed later. It deals messages round its consumers, so none hoards them.
+            thread.prefetch += ROOM
+        self._handle, self._idle, self._close = thread.handle_message, thread.handle_delayed_messages, thread.close
+        thread.handle_message, thread.handle_delayed_messages, thread.close = self.receive, self.step, self.close
+
+    def receive(self, message: MessageProxy) -> None:
+        options = message.options
+        if messages.OPTION in options:
+            return self._successors.append(message)
+        moved_for = str(options.get(messages.WAITING, "")) if self._home else ""
+        gated = message.actor_name in self._context.plan.gated
+        if not moved_for and not (gated and ("eta" not in options or messages.WAITING in options)):
+            return self._handle(message)  # type: ignore[no-any-return]
+        plain = MessageProxy(messages.as_sent(message)) if messages.WAITING in options else message
+        vars(plain)["_true_queue"] = message.queue_name
+        try:
+            local = messages.of_sent(self._context, plain)
+        except (KeyError, ValueError):
+            # Its lease is no longer declared, or has no name. The middleware deals with it on a worker thread.
+            return self._handle(message)  # type: ignore[no-any-return]
+        local.delivery = delivery = Delivery(self, message, plain, moved_for, self._context.clock.monotonic())
+        self._unfinished.add()
+        if moved_for:
+            self._engine.backlogs.count(self._name, moved_for, in_hand=1)
+        elif (need := self._backlog_ahead(plain, local)) is not None:
+            return self._moves.append((delivery, need))
+        return self._engine.lifecycle.offer(local)
+
+    def _backlog_ahead(self, message: MessageProxy, local: LocalPass) -> Need | None:
+        about_to_move = (need for _, need in self._moves[-1:] if need in local.needs)
+        return next(about_to_move, None) or self._engine.backlogs.ahead_of(message.queue_name, local.needs)
+
+    def step(self) -> None:
+        """Called after each message, and whenever none has come for a while."""
+        engine, consumer = self._engine, self._thread.consumer
+        # A Redis consumer fetches many at once, and their acknowledgements go together.
+        if len(self._successors) >= BATCH or not getattr(consumer, "message_cache", None):
+            if self._successors:
+                self._take_successors()
+            blocked = len(engine.dispatcher.queue.blocked)
+            if self._moves or blocked or self._moved:
+                self._make_room(consumer, blocked)
+            if engine.brokers.rabbitmq and self._context.clock.monotonic() >= self._sweep_at:
+                self._requeue_the_oldest(consumer)
+        self._idle()
+
+    def _take_successors(self) -> None:
+        engine, context = self._engine, self._context
+        arrived, self._successors = self._successors, []
+        for message in arrived:
+            receive_successor(engine, message)
+        engine.sender.heard[q_name(self._name)] = context.clock.now()
+        with engine.brokers.batch():
+            for message in arrived:
+                self._thread.consumer.ack(message)
+
+    def _make_room(self, consumer: Any, blocked: int) -> None:
+        engine = self._engine
+        if not engine.backlogs.possible or self._home is not None or self._name != q_name(self._name):
+            return
+        while blocked > ROOM and (overflow := engine.dispatcher.overflow())[1]:
+            key, passes = overflow
+            self._moves[:0] = [(p.delivery, n) for p in passes for n in p.needs if n.key == key and p.delivery]
+        moving = bool(self._moves)
+        if moving:
+            engine.brokers.move([(delivery.message, need) for delivery, need in self._moves])
+            moves, self._moves = self._moves, []
+            try:
+                with engine.brokers.batch():
+                    for delivery, _ in moves:
+                        assert isinstance(delivery.source, Intake)
+                        delivery.source._thread.consumer.ack(delivery.received)
+            finally:
+                self._unfinished.done(len(moves))
+        # Waiting messages don't use up the prefetch, so that those behind them are still reached.
+        extra = ROOM if moving else min(len(engine.dispatcher.queue.blocked), ROOM)
+        self._moved = bool(extra)
+        if hasattr(consumer, "prefetch"):
+            consumer.prefetch = self._prefetch + extra
+
+    def _requeue_the_oldest(self, consumer: Any) -> None:
+        now = self._context.clock.monotonic()
+        self._sweep_at = now + _LONGEST_STAY // 10
+        for delivery in self._take_out(now - _LONGEST_STAY):
+            consumer.known_tags.discard(tag := delivery.received._tag)
+            consumer.connection.add_callback_threadsafe(partial(consumer.channel.basic_nack, tag, requeue=True))
+
+    def _take_out(self, arrived_by: int) -> list[Delivery]:
+        def ours(local: LocalPass) -> bool:
+            return local.delivery is not None and local.delivery.source is self and local.delivery.arrived <= arrived_by
+
+        deliveries = [local.delivery for local in self._engine.dispatcher.remove(ours) if local.delivery]
+        for delivery in deliveries:
+            self._let_go(delivery, waiting=0)
+        return deliveries
+
+    def _let_go(self, delivery: Delivery, waiting: int) -> None:
+        if delivery.moved_for:
+            self._engine.backlogs.count(self._name, delivery.moved_for, waiting=waiting, in_hand=-1)
+        self._unfinished.done()
+
+    def settle(self, delivery: Delivery) -> None:
+        message, broker = delivery.message, self._context.broker
+        if isinstance(broker, StubBroker):
+            # Its `join` looks for failures only among the main queue's dead letters.
+            self._thread.consumer.dead_letters = broker.dead_letters_by_queue[message.queue_name]
+        thread = self._thread if message is delivery.received else _AsSent(self._thread, delivery.received)
+        try:
+            type(self._thread).post_process_message(thread, message)
+        finally:
+            self._let_go(delivery, waiting=-1)
+
+    def close(self) -> None:
+        """The consumer is stopping, or has lost its connection."""
+        consumer = self._thread.consumer
+        with suppress(Exception):
+            self._take_successors()
+        unmoved, self._moves = [delivery for delivery, _ in self._moves], []
+        self._unfinished.done(len(unmoved))
+        deliveries = self._take_out(2**63) + unmoved
+        # Dramatiq forgets what a Redis or Postgres consumer has fetched and not yet handed over.
+        fetched = [MessageProxy(Message.decode(data)) for data in getattr(consumer, "message_cache", ()) if data]
+        fetched += map(MessageProxy, getattr(consumer, "buffer", ()))
+        try:
+            if deliveries or fetched:
+                self._thread.requeue_messages([delivery.received for delivery in deliveries] + fetched)
+        except Exception:
+            # The broker is down, and won't deliver them again while this worker lives. RabbitMQ would, but has no
+            # `requeue` that could fail.
+            for delivery in deliveries:
+                self.receive(delivery.received)
+        self._close()
+
+
+class _AsSent:
+    """Stands in for a consumer's thread. Hooks see a message as it was sent, and the broker as it was received."""
+
+    def __init__(self, thread: Any, received: MessageProxy) -> None:
+        self._thread, self._received = thread, received
+        self.broker, self.logger, self.consumer = thread.broker, thread.logger, self
+
+    def ack(self, message: MessageProxy) -> None:
+        self._thread.consumer.ack(self._received)
+
+    def nack(self, message: MessageProxy) -> None:
+        self._received.failed, self._received._exception = True, message._exception
+        self._thread.consumer.nack(self._received)

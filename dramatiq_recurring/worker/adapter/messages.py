@@ -1,0 +1,115 @@
+"""Passes as Dramatiq's messages, and back.
+
+A successor is only a wake-up call, so one may be dropped at the price of a late pass. Any other message is the work,
+and is never dropped.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import time
+import uuid
+from typing import Any
+
+import msgspec
+from dramatiq import Message
+from dramatiq.broker import MessageProxy
+from dramatiq.common import q_name
+
+from ...declaring import payloads
+from ...rules.records import FORMAT_VERSION
+from ...rules.units import MILLISECOND
+from .. import successors
+from ..backlogs import HOLDING_SUFFIX
+from ..context import Context
+from ..passes import LocalPass, Wakeup
+
+#: The message option that marks a successor.
+OPTION = "dramatiq_recurring"
+#: Marks a message that was moved only to wait, with its lease's key. The first release moved it to the delay queue,
+#: and wrote `true`.
+WAITING = "dramatiq_recurring_waiting"
+#: The actor option that declares a chain.
+SCHEDULE_OPTION = "recurring"
+
+_ids = itertools.count()
+
+
+def read_wakeup(message: MessageProxy) -> Wakeup | None:
+    """None if it is damaged or from a later release. Dropping it is safe, since a reviver sends another."""
+    try:
+        wakeup = msgspec.convert(message.options[OPTION], Wakeup)
+    except msgspec.ValidationError:
+        return None
+    return wakeup if wakeup.v == FORMAT_VERSION else None
+
+
+def of_successor(context: Context, wakeup: Wakeup, message: MessageProxy) -> LocalPass | None:
+    """None if this worker can't run it."""
+    local = successors.of_wakeup(context, wakeup, message.actor_name, "")
+    if local is not None:
+        local.message = message
+        if local.policy.limits.keyed:
+            # If they are wrong or stale, the claim finds that out and sends another.
+            try:
+                local.needs = local.policy.limits.needs(message.args, message.kwargs)
+            except ValueError:
+                return local
+            local.may_lead = False
+    return local
+
+
+def of_sent(context: Context, message: MessageProxy) -> LocalPass:
+    """Raises `ValueError` if its arguments can't name its lease."""
+    policy, chains = context.plan.gated[message.actor_name]
+    needs = chains + policy.limits.needs(message.args, message.kwargs)
+    return LocalPass(policy, f"message:{message.message_id}", needs, context.clock.now())
+
+
+class Successors:
+    """Makes the messages of one process."""
+
+    def __init__(self) -> None:
+        self._prefix = str(uuid.uuid4())[:-12]
+
+    def message(self, local: LocalPass, delay: int = 0) -> Message[Any]:
+        """Stamped with the time that it falls due, because `AgeLimit` would count its delay as age."""
+        actor, delivered = local.policy.actor, local.message
+        args, kwargs = payloads.load_arguments(local.arguments, actor)
+        if delivered is None:
+            options = json.loads(local.policy.send_options) if local.policy.send_options else {}
+            options[OPTION] = msgspec.to_builtins(local.wakeup)
+            # `uuid4` gives up the GIL, which on a busy worker costs more than the rest of a pass.
+            message_id = f"{self._prefix}{next(_ids):012x}"
+        else:
+            options = {name: value for name, value in delivered.options.items() if name != "eta"}
+            message_id = delivered.message_id
+        timestamp = time.time_ns() // 1_000_000 + delay // MILLISECOND
+        return Message(actor.queue_name, actor.actor_name, args, kwargs, options, message_id, timestamp)
+
+
+def apply_policy(local: LocalPass, message: MessageProxy) -> None:
+    """Set a chain's options on its message. Those that the sender or `message_options` gave come first."""
+    local.message = message
+    policy, options = local.policy, message.options
+    if local.run is None:
+        options.update(policy.sent_options | options)
+    else:
+        options.update(policy.message_options)
+        if policy.send_options:
+            given = json.loads(policy.send_options)
+            options.update({name: given[name] for name in given.keys() & policy.message_options})
+
+
+def home_queue(queue: str) -> str:
+    """The queue that this one delays or holds messages for, or else itself."""
+    return HOLDING_SUFFIX.sub("", q_name(queue))
+
+
+def as_sent(message: MessageProxy | Message[Any]) -> Message[Any]:
+    """A copy of a message that may have been moved or delayed, as it was on its own queue."""
+    plain: Message[Any] = message.copy(queue_name=home_queue(message.queue_name))
+    for name in ("eta", WAITING):
+        plain.options.pop(name, None)
+    return plain

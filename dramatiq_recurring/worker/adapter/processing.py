@@ -1,0 +1,52 @@
+"""Runs a pass on the calling thread exactly as a worker runs a message, with every middleware hook."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import dramatiq.worker
+from dramatiq.broker import MessageProxy
+
+from ..context import Context
+from ..passes import Delivery, LocalPass
+from . import body, messages
+
+
+class Processor:
+    """It stands in for the consumers and the queue of a `WorkerThread` that is never started."""
+
+    def __init__(self, context: Context) -> None:
+        self._broker = context.broker
+        self._successors = messages.Successors()
+
+    @cached_property
+    def _thread(self) -> Any:
+        stand_in: Any = self
+        return dramatiq.worker.WorkerThread(
+            broker=self._broker, consumers=stand_in, work_queue=stand_in, worker_timeout=0
+        )
+
+    def run(self, local: LocalPass) -> None:
+        delivery = local.delivery
+        message = delivery.message if delivery else MessageProxy(self._successors.message(local))
+        messages.apply_policy(local, message)
+        body.guard(local.policy.actor)
+        self.process(message, delivery)
+
+    def process(self, message: MessageProxy, delivery: Delivery | None) -> None:
+        vars(message)["_delivery"] = delivery
+        self._thread.process_message(message)
+
+    def __getitem__(self, queue_name: str) -> Processor:
+        return self
+
+    def post_process_message(self, message: MessageProxy) -> None:
+        if delivery := vars(message).pop("_delivery"):
+            delivery.source.settle(delivery)
+        else:
+            self._broker.emit_before("ack", message)
+            self._broker.emit_after("ack", message)
+
+    def task_done(self) -> None:
+        pass

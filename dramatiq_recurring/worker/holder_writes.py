@@ -1,0 +1,117 @@
+"""The writes that a holder makes. Each checks the token, so a holder that has been replaced changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from ..backends.store import Edit
+from ..errors import LeaseLost, PassCancelled
+from ..rules import chains, leases, outcomes
+from ..rules.outcomes import Ending
+from ..rules.records import BLANK, Chain, Outcome, Record
+from . import successors
+from .passes import LocalPass, State
+
+
+def _reasserted(local: LocalPass, records: list[Record]) -> list[Record]:
+    """A stored token lower than ours means that the backend has lost our claim, not that someone has taken it."""
+    for position, record in enumerate(records):
+        if record.token < local.records[position].token:
+            records[position] = local.records[position]
+    return records
+
+
+class Renew(Edit):
+    """Extends the leases, carries progress, and saves `state` if it is given."""
+
+    held = False
+
+    def __init__(self, local: LocalPass, state: str | None = None) -> None:
+        super().__init__(local.keys)
+        self._local, self._state = local, state
+
+    def decide(self, records: list[Record], now: int) -> Sequence[Record]:
+        local, context = self._local, self._local.context
+        self.held = False
+        if local.state not in (State.CLAIMED, State.RUNNING):
+            return records
+        # Past the time that it trusts, another pass may have come and gone before the record was lost.
+        if local.interrupt is not LeaseLost and context.clock.latest() < leases.trusted_until(local.hold):
+            records = _reasserted(local, records)
+        ours = [leases.holds(record, local.records[0].token) for record in records]
+        self.held = all(ours)
+        chain = records[0].chain
+        if self.held and self._state is not None and chain is not None:
+            step_state = replace(chain.marks.get(local.actor, chains.NO_STATE), state=self._state)
+            records[0] = replace(records[0], chain=replace(chain, marks={**chain.marks, local.actor: step_state}))
+        # Even a pass that has lost one lease keeps the others, for as long as its body runs.
+        return [
+            replace(record, hold=leases.extend(local.annotated(record.hold), local.term, now, context.store.presence))
+            if mine and record.hold
+            else record
+            for record, mine in zip(records, ours, strict=True)
+        ]
+
+    def confirm(self) -> bool:
+        """Whether the pass still holds its leases. If so it now trusts them for longer."""
+        hold = self.seen[0].record.hold if self.seen and self.held and self.unreadable is None else None
+        if self.seen is None or hold is None:
+            return False
+        self._local.records, self._local.hold = [snapshot.record for snapshot in self.seen], hold
+        return True
+
+    def after_write(self) -> None:
+        local = self._local
+        if local.state in (State.CLAIMED, State.RUNNING):
+            if not self.confirm():
+                local.stop(LeaseLost)
+            elif local.hold.cancelled:
+                local.stop(PassCancelled)
+
+
+class Finish(Edit):
+    """Records the outcome, frees the leases and stores what comes next. With no `ending`, the pass never began.
+
+    With `share`, the successor is also left for any reviver. `then` is called once it has been written.
+    """
+
+    successor: LocalPass | None = None
+    recorded: Chain | None = None
+
+    def __init__(self, local: LocalPass, ending: Ending | None, share: bool, then: Callable[[Finish], None]) -> None:
+        super().__init__(local.keys)
+        self.local, self.ending, self.share, self._then = local, ending, share, then
+
+    def decide(self, records: list[Record], now: int) -> Sequence[Record]:
+        local, ending = self.local, self.ending
+        self.successor = self.recorded = None
+        # A record may also be missing because this very write has landed once, on a chain that was removed.
+        removed = records[0] is BLANK and local.context.store.emptied_at < local.hold.started
+        if local.interrupt is not LeaseLost and not removed:
+            records = _reasserted(local, records)
+        own, freed, held_all = records[0], [], True
+        for record in records:
+            held = leases.holds(record, local.records[0].token)
+            held_all &= held
+            freed.append(replace(record, hold=None, token=local.token) if held else record)
+        hold, chain = own.hold, own.chain
+        if freed[0] is own or hold is None or chain is None:
+            return freed
+        if ending is not None:
+            if not held_all:
+                ending = replace(ending, outcome=Outcome.LOST)
+            self.recorded = chain = outcomes.settle(chain, local.annotated(hold), ending)
+        if local.run is None:
+            freed[0] = replace(freed[0], chain=chain)
+            return freed
+        if ending is None:
+            chain = replace(chains.realign(chain, now), copies=0)
+        freed[0], self.successor = successors.dispatch(local.context, local.name, freed[0], chain, now)
+        if self.share and self.successor is not None:
+            freed[0] = replace(freed[0], chain=chains.unsent(chain, now))
+        return freed
+
+    def after_write(self) -> None:
+        self._then(self)

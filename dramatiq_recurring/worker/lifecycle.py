@@ -1,0 +1,190 @@
+"""Every change of a pass's state, with or without the hand-off.
+
+    waiting --claim--> claimed --begin--> running --end--> ended --(the writer)--> recorded
+                          '------------give_back------------^
+
+A message that was given back is then waiting again. Only a running pass can be lost. An ended one is written down,
+however long that takes, and until then its ticket stops this process from taking its lease for expired.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from functools import partial
+
+from dramatiq.middleware import Shutdown
+
+from .. import telemetry
+from ..errors import BackendError, LeaseLost, PassCancelled
+from ..fanout.scope import current_scope
+from ..rules import chains, claims, grid, history, leases
+from ..rules.outcomes import Ending
+from ..rules.records import Outcome
+from . import successors, takeover
+from .claims import Claim, Withdraw
+from .context import Context
+from .deadlines import Deadlines
+from .dispatcher import Dispatcher
+from .holder_writes import Finish
+from .loops import logger
+from .passes import LocalPass, State
+from .queue.threads import SLICE
+from .sender import Sender
+from .writer import Writer
+
+
+class Lifecycle:
+    def __init__(
+        self, context: Context, dispatcher: Dispatcher, deadlines: Deadlines, writer: Writer, sender: Sender
+    ) -> None:
+        self._context, self._clock = context, context.clock
+        self._dispatcher, self._deadlines, self._writer, self._sender = dispatcher, deadlines, writer, sender
+
+    def claim(self, batch: Sequence[LocalPass], lead: int, patience: int) -> None:
+        """Leave each pass claimed, or with the answer why not. That holds even if this raises."""
+        context = self._context
+        asked = [Claim(context, local, 0 if local.wakeup is None else lead, patience) for local in batch]
+        context.running.update([claim.ticket for claim in asked])
+        try:
+            if context.floor is None:
+                context.connect()
+            context.store.update(asked)
+        except BackendError as error:
+            context.outage.failed(error)
+        finally:
+            for claim in asked:
+                self._answer(claim)
+        for claim in asked:
+            if claim.unreadable is not None:
+                context.report_unreadable(*claim.unreadable)
+            elif claim.done and claim.seen is not None:
+                for before, after in zip(claim.before, claim.seen, strict=True):
+                    if takeover.has_news(before, after.record):
+                        self._sender.later(partial(takeover.report, before, after.record))
+                if claim.successor is not None:
+                    self._sender.deliver(claim.successor)
+
+    def _answer(self, claim: Claim) -> None:
+        local, context = claim.local, self._context
+        if not claim.done or claim.seen is None:
+            local.answer = claims.UNKNOWN
+            if claim.taken:
+                return self._writer.submit(Withdraw(context, claim))
+        elif claim.unreadable is not None:
+            local.answer = claims.DROP if local.wakeup else claims.Answer(claims.Verdict.WAIT)
+        else:
+            local.answer = claim.answer
+        if local.answer is not claims.START or claim.seen is None:
+            return context.running.discard(claim.ticket)
+        local.keys = [claim.keys[position] for position in claim.taken]
+        local.records = [claim.seen[position].record for position in claim.taken]
+        record = local.records[0]
+        assert record.hold is not None
+        local.context, local.hold, local.token, local.term = context, record.hold, record.token, claim.term
+        local.run, local.chain, local.interrupt, local.state = claim.run, record.chain, None, State.CLAIMED
+        if record.chain is not None:
+            local.step_state = record.chain.marks.get(local.actor, chains.NO_STATE)
+            local.arguments = record.chain.spec.arguments
+        return self._deadlines.watch(local)
+
+    def begin(self, local: LocalPass) -> bool:
+        """Make a claimed pass this thread's. False if its claim has gone stale, and it has been given back."""
+        if local.interrupt is LeaseLost or self._clock.latest() >= leases.trusted_until(local.hold):
+            self.give_back(local)
+            return False
+        local.started, local.thread, local.end = self._clock.now(), threading.current_thread(), self.end
+        local.state = State.RUNNING
+        current_scope.set(local)
+        # An ordinary singleton stays in its sender's trace.
+        if local.recurring:
+            self._open_span(local)
+        if local.needs:
+            telemetry.waited(local.actor, local.needs[0].label, max(local.started - local.due, 0))
+        return True
+
+    def _open_span(self, local: LocalPass) -> None:
+        run, chain = local.run, local.chain
+        if run is not None and chain is not None and chain.spec.sequence:
+            local.run_trace = run.trace or telemetry.start_run(chain.name)
+        local.span = telemetry.start_pass(
+            local.title,
+            local.policy.label,
+            local.hold,
+            local.token,
+            max(local.started - run.due, 0) if run else 0,
+            run.missed if run else 0,
+            chain.last if chain else None,
+            local.run_trace,
+        )
+        local.trace = telemetry.dump_context(local.span)
+
+    def end(self, local: LocalPass) -> None:
+        """End this thread's pass. A stray interrupt on the way leaves the rest to a second call."""
+        if local.state is not State.RUNNING:
+            return
+        local.close()
+        outcome, error, now = local.outcome or Outcome.SKIPPED, local.error, self._clock.now()
+        if (local.interrupt is LeaseLost and outcome is not Outcome.SUCCEEDED) or isinstance(error, Shutdown):
+            outcome = Outcome.LOST
+        retry_in = None if local.interrupt is PassCancelled else local.retry_in
+        described = (history.describe(error), history.format_traceback(error)) if error else ("", "")
+        ending = Ending(outcome, local.started, now, described[0], retry_in, local.next_in, described[1])
+        self._finish(local, ending, self._shares(local, now))
+        current_scope.set(None)
+        local.error = local.message = None
+        telemetry.end_pass(local.span, outcome, error)
+        if local.interrupt is LeaseLost:
+            telemetry.lease_lost(local.policy.label, local.actor)
+            logger.warning("A pass of %r could not keep its lease, and was interrupted.", local.title)
+
+    def _shares(self, local: LocalPass, now: int) -> bool:
+        if not self._context.handoff or local.needs or local.chain is None:
+            return False
+        since_due = now - max(local.ready_at, local.due)
+        period = grid.period(local.chain.spec.schedule) if since_due > SLICE else None
+        return self._dispatcher.sharing.share(now - local.started, since_due, period)
+
+    def give_back(self, local: LocalPass) -> None:
+        """Undo the claim of a pass that hasn't begun. This process is behind, so others may have its successor."""
+        self._finish(local, None, self._context.handoff)
+
+    def abandon(self, local: LocalPass) -> None:
+        """The thread of a running pass has died."""
+        self._finish(local, Ending(Outcome.LOST, local.started, self._clock.now(), "its thread died"), False)
+
+    def offer(self, local: LocalPass) -> None:
+        """Take in a successor or a message from the broker."""
+        if not self._dispatcher.offer(local) and local.wakeup is not None:
+            self._writer.submit(successors.give_up(local.wakeup))
+
+    def drain(self) -> None:
+        """Pass on every successor and unstarted claim. Waiting messages go back with their consumers."""
+        waiting, claimed = self._dispatcher.drain()
+        for local in waiting:
+            assert local.wakeup is not None
+            self._writer.submit(successors.give_up(local.wakeup))
+        for local in claimed:
+            self.give_back(local)
+
+    def _finish(self, local: LocalPass, ending: Ending | None, share: bool) -> None:
+        awaited = bool(local.needs) or (local.chain is not None and local.chain.spec.sequence)
+        finish = Finish(local, ending, share, self._recorded)
+        local.state = State.ENDED
+        self._writer.submit(finish, urgent=awaited)
+        self._deadlines.passes.pop(local, None)
+
+    def _recorded(self, finish: Finish) -> None:
+        local, successor = finish.local, finish.successor
+        self._context.running.discard(local.hold.ticket)
+        again = finish.ending is None and local.delivery is not None
+        local.state, local.records = State.WAITING if again else State.RECORDED, ()
+        if local.needs and self._context.handoff:
+            self._dispatcher.recorded(local, again=again)
+        if finish.unreadable is not None:
+            return self._context.report_unreadable(*finish.unreadable)
+        if successor is not None:
+            self._sender.deliver(successor, local, shared=finish.share)
+        if finish.recorded is not None and finish.recorded.last is not None:
+            telemetry.recorded(finish.recorded, finish.recorded.last)
+        return None

@@ -1,0 +1,86 @@
+"""Passes in this process that need the same lease wait in one line, and only the first asks the backend."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+
+from ..passes import LocalPass
+
+
+class _Line:
+    def __init__(self) -> None:
+        #: Passes here that hold a slot, and the one that may ask for another.
+        self.holders = 0
+        self.first: LocalPass | None = None
+        #: Those behind it. Chains and messages take turns, so that neither starves the other.
+        self.chains: OrderedDict[object, LocalPass] = OrderedDict()
+        self.messages: OrderedDict[object, LocalPass] = OrderedDict()
+        self.chain_went_last = False
+
+    def side(self, local: LocalPass) -> tuple[OrderedDict[object, LocalPass], object]:
+        # A chain has one place, however many successors of it arrive.
+        return (self.chains, (local.name, local.actor)) if local.wakeup else (self.messages, local.number)
+
+
+class Lines:
+    """A pass gets to the front of each of its lines in turn. All go in one order, so none can wait on each other.
+
+    Methods that free a place give the passes that are now first in all their lines, and so may ask.
+    """
+
+    def __init__(self) -> None:
+        self._lines: dict[str, _Line] = {}
+
+    def join(self, local: LocalPass) -> list[LocalPass]:
+        """Stand in the next of its lines. A chain that is there already doesn't, and is left with no `line`."""
+        if local.fronts == len(local.needs):
+            return [local]
+        key = local.needs[local.fronts].key
+        line = self._lines.get(key) or self._lines.setdefault(key, _Line())
+        side, place = line.side(local)
+        if (line.first is None or line.side(line.first)[1] != place) and side.setdefault(place, local) is local:
+            local.line = key
+        return self._advance(key)
+
+    def leave(self, local: LocalPass, keep: int = 0) -> list[LocalPass]:
+        """Give up its place in all but the first `keep` of its lines."""
+        keys = [need.key for need in local.needs[keep : local.fronts]]
+        for key in keys:
+            self._lines[key].first = None
+        if local.line is not None:
+            side, place = self._lines[local.line].side(local)
+            del side[place]
+            keys.append(local.line)
+        local.fronts, local.line = min(local.fronts, keep), None
+        return [following for key in keys for following in self._advance(key)]
+
+    def hold(self, local: LocalPass) -> list[LocalPass]:
+        for need in local.needs:
+            self._lines[need.key].holders += 1
+        return self.leave(local)
+
+    def release(self, local: LocalPass) -> tuple[list[LocalPass], list[LocalPass]]:
+        """Also gives those that were first already. Any of them that was refused should ask again now."""
+        firsts = []
+        for need in local.needs:
+            line = self._lines[need.key]
+            line.holders -= 1
+            firsts += [line.first] if line.first else []
+        return [following for need in local.needs for following in self._advance(need.key)], firsts
+
+    def _advance(self, key: str) -> list[LocalPass]:
+        line = self._lines.get(key)
+        if line is None or line.first is not None:
+            return []
+        side = line.chains if line.chains and not (line.chain_went_last and line.messages) else line.messages
+        if not side:
+            if not line.holders:
+                del self._lines[key]
+            return []
+        local = next(iter(side.values()))
+        if line.holders >= local.needs[local.fronts].limit:
+            return []
+        side.popitem(last=False)
+        line.first, line.chain_went_last, local.line = local, side is line.chains, None
+        local.fronts += 1
+        return self.join(local)

@@ -1,0 +1,269 @@
+"""Decides what a free thread does next. Events go in, and decisions come out.
+
+A waiting pass goes from its timer, through its lines if it needs shared leases, to `_ready`. A free thread claims a
+batch from there. A claim is made a little early, so that the backend's latency adds nothing to a pass's lateness; it
+rests in `_early` until its time, and then in `_claimed` until a thread takes it.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from ...rules.claims import Verdict
+from ...rules.units import MILLISECOND, SECOND
+from ..passes import LocalPass, State
+from .lines import Lines
+from .rotation import Rotation
+from .sharing import HOLD_BACK, Sharing
+from .threads import SLICE, SLOW, Threads
+from .timers import Timers
+
+#: Covers a batch's round trip to a backend in the same region.
+LEAD = 30 * MILLISECOND
+#: Instant passes are claimed ahead of free threads, since a call costs as much as several of them: up to this many,
+#: and this much work, which is as long as another actor then waits.
+_BATCH, _BATCH_WORK = 250, SLOW // 5
+#: The first in line asks again after a tenth of the time that it has waited, within these bounds.
+POLL = (2 * MILLISECOND, 250 * MILLISECOND)
+#: Messages that wait for a lease in one process. A kill strands them until the broker notices.
+ROOM = 32
+
+
+class Ordinary(NamedTuple):
+    """The next message in Dramatiq's own queue."""
+
+    actor: str
+    priority: int
+
+
+class RunQueue:
+    def __init__(self, threads: Threads, sharing: Sharing) -> None:
+        self.threads, self._sharing = threads, sharing
+        self._timers, self._early = Timers(), Timers()
+        self._lines = Lines()
+        self._ready, self._claimed = Rotation(), Rotation()
+        #: Every pass from its offer until it is claimed or dropped, by what makes two successors the same.
+        self.waiting: dict[object, LocalPass] = {}
+        #: The messages among them that a lease is keeping waiting, other than those from a holding queue.
+        self.blocked: dict[LocalPass, str] = {}
+        self._claiming = False
+        self._claim_after = 0
+        self._held_back: LocalPass | None = None
+        #: Thread time that passes have had more of than ordinary messages, up to a slice either way.
+        self._owed = 0
+
+    # Events
+
+    def offer(self, local: LocalPass, now: int, *, hold_back: bool = False) -> bool:
+        """False if the same successor is here already."""
+        if self.waiting.setdefault(local.identity, local) is not local:
+            return False
+        at = local.due - LEAD if local.may_lead else local.due
+        if local.wakeup is not None:
+            self.threads.expect(local.actor, local.due)
+            if hold_back and at < now + HOLD_BACK // 2 and self._sharing.hold_back(now):
+                at, self._held_back = now + HOLD_BACK, local
+        self._arm(local, at, now)
+        return True
+
+    def answered(self, batch: list[LocalPass], now: int) -> None:
+        """Each of a batch from `next` is now claimed, or has the answer why not."""
+        self._claiming = False
+        for local in batch:
+            answer, local.asking = local.answer, False
+            if local.state is State.CLAIMED:
+                del self.waiting[local.identity]
+                if local.needs:
+                    self._make_ready(self._lines.hold(local), now)
+                if local.hold.started > now:
+                    self._early.set(local, local.hold.started)
+                else:
+                    self._claimed.add(local)
+                continue
+            self._free_thread(local)
+            if answer.verdict is Verdict.DROP:
+                if local is self._held_back:
+                    self._sharing.taken_elsewhere()
+                self._forget(local, now)
+            elif answer.verdict is Verdict.EARLY:
+                self._make_ready(self._lines.leave(local), now)
+                self._arm(local, local.due, now)
+            else:
+                self._refused(local, now)
+
+    def ended(self, local: LocalPass, took: int | None) -> None:
+        local.has_thread = False
+        self.threads.release(local.actor, took)
+
+    def recorded(self, local: LocalPass, now: int) -> None:
+        """Its leases are free."""
+        following, firsts = self._lines.release(local)
+        self._make_ready(following, now)
+        for first in firsts:
+            if first.timer is not None:
+                self._arm(first, now, now)
+
+    def tick(self, now: int) -> list[LocalPass]:
+        """Move on whatever has fallen due. Gives the claims that found no thread in time, to be given back."""
+        for local in self._timers.due(now, LEAD // 2):
+            self._arm(local, now, now)
+        self._release_early(now)
+        return self._unclaim(lambda local, _: local.hold.started + SLOW <= now)
+
+    def remove(self, unwanted: Callable[[LocalPass], bool], now: int) -> list[LocalPass]:
+        """Take out waiting passes, other than those being claimed. Last in line first, so that none moves up."""
+        removed = [local for local in self.waiting.values() if not local.asking and unwanted(local)]
+        for local in reversed(removed):
+            self._forget(local, now)
+        return removed
+
+    def unclaim_all(self) -> list[LocalPass]:
+        self._release_early(2**63)
+        return self._unclaim(lambda *_: True)
+
+    # Decisions
+
+    def next(self, now: int, ordinary: Ordinary | None) -> LocalPass | list[LocalPass] | Ordinary | None:
+        """What the thread that asks should do: run this pass, claim these, run the ordinary message, or rest."""
+        threads = self.threads
+        if self._early.heap and self._early.heap[0][0] <= now:
+            self._release_early(now)
+        local = self._claimed.first(self._may_start, now) if self._claimed.size else None
+        if local is None and self._ready.size and not self._claiming and now >= self._claim_after:
+            local = self._ready.first(self._may_start, now)
+        if ordinary is None:
+            self._owed = 0
+        elif threads.allow(ordinary.actor, False, now) and (
+            local is None or (not local.has_thread and (ordinary.priority, -self._owed) < (local.priority, 0))
+        ):
+            threads.take(ordinary.actor)
+            self._owed = max(self._owed - threads.cost(ordinary.actor) - 1, -SLICE)
+            return ordinary
+        if local is None:
+            return None
+        if local.state is not State.CLAIMED:
+            return self._pick(now)
+        self._claimed.remove(local)
+        self._take_thread(local)
+        if ordinary is not None:
+            self._owed = min(self._owed + threads.cost(local.actor) + 1, SLICE)
+        return local
+
+    def has_work(self) -> bool:
+        return bool(self._claimed.size or (self._ready.size and not self._claiming))
+
+    def early(self) -> tuple[int, int | None]:
+        """About how many claims are waiting for their time, and the first such time."""
+        heap = self._early.heap
+        return len(heap), heap[0][0] if heap else None
+
+    def wake_at(self, now: int) -> int | None:
+        """When `tick` next has something to do, other than for early claims."""
+        times = [self._timers.heap[0][0]] if self._timers.heap else []
+        if self._claimed.size:
+            times.append(min(local.hold.started for local in self._claimed.heads()) + SLOW)
+        if self._claim_after > now:
+            times.append(self._claim_after)
+        return min(times, default=None)
+
+    def behind(self, now: int) -> set[str]:
+        """Actors whose due work this process should leave to others."""
+        late = {local.actor for local in self._ready.heads() if now - local.ready_at > _BATCH_WORK}
+        return late | ({self._held_back.actor} if self._held_back and self._held_back.timer else set())
+
+    def overflow(self, now: int) -> tuple[str, list[LocalPass]]:
+        """If too many messages wait, the lease that keeps most of them, and those to move to its holding queue."""
+        if len(self.blocked) <= ROOM:
+            return "", []
+        [(key, _)] = Counter(self.blocked.values()).most_common(1)
+        # The first in line stays if it can: the lease keeps a place for it, and would stand idle until that lapsed.
+        behind = self.remove(lambda local: self.blocked.get(local) == key == local.line, now)
+        return key, behind or self.remove(lambda local: self.blocked.get(local) == key, now)
+
+    # Steps
+
+    def _may_start(self, local: LocalPass, now: int) -> bool:
+        return local.has_thread or self.threads.allow(local.actor, local.wakeup is not None, now)
+
+    def _pick(self, now: int) -> list[LocalPass]:
+        """A pass for each thread that may be had, and beyond that only those that will free their thread at once."""
+        batch: list[LocalPass] = []
+        work, room = _BATCH_WORK, min(_BATCH, 2 * _BATCH - len(self._early.heap))
+        while (len(batch) < room or not batch) and (local := self._ready.first(self._may_start, now)) is not None:
+            # A claim that dies unstarted counts as a lost pass, which must then be one that is made up.
+            cost = self.threads.cost(local.actor) if local.policy.make_up or local.wakeup is None else SLICE
+            if cost == SLICE:
+                self._take_thread(local)
+            elif (work := work - cost) < 0:
+                break
+            self._ready.remove(local)
+            local.ready, local.asking = False, True
+            batch.append(local)
+        self._claiming = True
+        return batch
+
+    def _refused(self, local: LocalPass, now: int) -> None:
+        answer, own = local.answer, local.wakeup is not None
+        if answer.verdict is Verdict.UNKNOWN:
+            self._claim_after = now + POLL[1]
+        # It keeps no place for a later lease, which others could be using meanwhile.
+        self._make_ready(self._lines.leave(local, keep=answer.lease + 1 - own), now)
+        self._block(local, local.needs[answer.lease - own].key if local.needs else "")
+        pause = min(max((now - answer.since) // 10, POLL[0]), POLL[1])
+        self._timers.set(local, max(now + pause, min(answer.not_before, now + 5 * SECOND)))
+
+    def _arm(self, local: LocalPass, at: int, now: int) -> None:
+        if at > now:
+            return self._timers.set(local, at)
+        self._timers.cancel(local)
+        self._make_ready(self._lines.join(local) if local.needs else (local,), now)
+        if local.line is not None:
+            self._block(local, local.line)
+        elif not local.ready:
+            self._forget(local, now)
+        return None
+
+    def _make_ready(self, passes: Iterable[LocalPass], now: int) -> None:
+        for local in passes:
+            local.ready, local.ready_at = True, now
+            self._ready.add(local)
+            if self.blocked:
+                self.blocked.pop(local, None)
+
+    def _block(self, local: LocalPass, key: str) -> None:
+        if local.delivery is not None and not local.delivery.moved_for:
+            self.blocked[local] = key
+
+    def _forget(self, local: LocalPass, now: int) -> None:
+        del self.waiting[local.identity]
+        self.blocked.pop(local, None)
+        self._timers.cancel(local)
+        if local.ready:
+            local.ready = False
+            self._ready.remove(local)
+        if local.needs:
+            self._make_ready(self._lines.leave(local), now)
+
+    def _release_early(self, now: int) -> None:
+        for local in self._early.due(now):
+            self._claimed.add(local)
+
+    def _unclaim(self, stale: Callable[[LocalPass, int], bool]) -> list[LocalPass]:
+        unclaimed = []
+        while self._claimed.size and (local := self._claimed.first(stale, 0)) is not None:
+            self._claimed.remove(local)
+            self._free_thread(local)
+            unclaimed.append(local)
+        return unclaimed
+
+    def _take_thread(self, local: LocalPass) -> None:
+        if not local.has_thread:
+            local.has_thread = True
+            self.threads.take(local.actor)
+
+    def _free_thread(self, local: LocalPass) -> None:
+        if local.has_thread:
+            local.has_thread = False
+            self.threads.release(local.actor)

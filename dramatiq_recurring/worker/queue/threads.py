@@ -1,0 +1,59 @@
+"""Which actors may take one of the worker's threads, going by how long each has been taking."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sized
+
+from ...rules.units import MILLISECOND, MINUTE
+
+#: Waiting for a thread any longer would make a pass noticeably late. An actor that takes this long is slow.
+SLOW = 500 * MILLISECOND
+#: Dramatiq's other work goes on this often, however many passes there are. A pass that takes less is instant.
+SLICE = 20 * MILLISECOND
+
+
+class Threads:
+    """`actors` are all that the app has. The last free thread is kept for whoever would give it back soon."""
+
+    def __init__(self, count: int, actors: Sized) -> None:
+        self._count, self._actors = count, actors
+        self.free = count
+        self._taken: Counter[str] = Counter()
+        self._costs: dict[str, int] = {}
+        self._brief_until = 0
+
+    def cost(self, actor: str) -> int:
+        """How long its next run should take, up to `SLICE`."""
+        return min(self._costs.get(actor, SLICE), SLICE)
+
+    def expect(self, actor: str, due: int) -> None:
+        """A chain has come to this process. Unless it is known to be slow, keep a thread for it and its successors."""
+        if due + MINUTE > self._brief_until and self._costs.get(actor, 0) < SLOW:
+            self._brief_until = due + MINUTE
+
+    def allow(self, actor: str, recurring: bool, now: int) -> bool:
+        if self.free > 1:
+            return True
+        if self.free < 1:
+            # The thread that asks is promised to an early claim, and will be back in time.
+            return self.cost(actor) < SLICE and not self._taken[actor]
+        if self._count == 1:
+            return True
+        if recurring and self._taken[actor] and len(self._actors) > 1:
+            # However quick they have been, a thousand tenants' passes can all hang together.
+            return False
+        cost = self._costs.get(actor)
+        return now >= self._brief_until or (not self._taken[actor] if cost is None else cost < SLOW)
+
+    def take(self, actor: str) -> None:
+        self.free -= 1
+        self._taken[actor] += 1
+
+    def release(self, actor: str, took: int | None = None) -> None:
+        self.free += 1
+        self._taken[actor] -= 1
+        if took is not None:
+            # Capped, so that one long run is forgotten after a few dozen short ones.
+            took = min(took, 2 * SLOW)
+            self._costs[actor] = (7 * self._costs.get(actor, took) + took) // 8

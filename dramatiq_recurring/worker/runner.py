@@ -1,0 +1,66 @@
+"""What a worker thread does when Dramatiq asks it for its next message: claim and run passes, until one is due."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ..rules.records import Outcome
+from .context import Context
+from .dispatcher import Dispatcher, OrdinaryMessages
+from .lifecycle import Lifecycle
+from .passes import LocalPass
+from .queue.run_queue import LEAD, POLL
+from .queue.threads import SLICE
+
+#: How long a lease keeps the place of a waiter that has stopped asking: several of its longest pauses.
+_PATIENCE = 8 * POLL[1]
+
+
+class Runner:
+    """`process` runs a pass's message through the middleware and its actor."""
+
+    def __init__(
+        self, context: Context, dispatcher: Dispatcher, lifecycle: Lifecycle, process: Callable[[LocalPass], None]
+    ) -> None:
+        self._context, self._dispatcher, self._lifecycle, self._process = context, dispatcher, lifecycle, process
+        #: Counts its claims and passes, roughly.
+        self.served = 0
+
+    def work(self, timeout: float, ordinary: OrdinaryMessages) -> tuple[str, Any] | None:
+        """Gives an ordinary message once it is its turn. Otherwise None, after a slice or `timeout` seconds."""
+        monotonic, until = self._context.clock.monotonic, 0
+        while (work := self._dispatcher.take(0 if until else timeout, ordinary)) is not None:
+            if isinstance(work, tuple):
+                return work
+            began = monotonic()
+            until, self.served = until or began + SLICE, self.served + 1
+            if isinstance(work, list):
+                # Never the last thing that it does, since the thread is promised to what it has claimed.
+                self._claim(work)
+            elif self._run(work, began) > until:
+                break
+        return None
+
+    def _claim(self, batch: list[LocalPass]) -> None:
+        try:
+            # Twice the lead, since the timer gathers passes from a little further off.
+            self._lifecycle.claim(batch, 2 * LEAD, _PATIENCE)
+        finally:
+            self._dispatcher.answered(batch)
+            if self._context.stopping:
+                self._lifecycle.drain()
+
+    def _run(self, local: LocalPass, began: int) -> int:
+        begun = True
+        try:
+            if begun := self._lifecycle.begin(local):
+                self._process(local)
+        except Exception as error:
+            local.outcome, local.error = local.outcome or Outcome.FAILED, error
+            raise
+        finally:
+            self._lifecycle.end(local)
+            ended = self._context.clock.monotonic()
+            self._dispatcher.ended(local, ended - began if begun else None)
+        return ended

@@ -1,0 +1,93 @@
+"""Gets successors to a worker. One thread calls the broker, the app's hooks and exporters, any of which may hang."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from ..backends.store import BATCH
+from ..fanout.scope import close_thread_connections
+from ..rules.leases import SHORTEST
+from ..rules.units import MILLISECOND, SECOND
+from . import successors
+from .context import Context
+from .dispatcher import Dispatcher
+from .loops import IDLE, Alarm
+from .passes import LocalPass
+from .writer import Writer
+
+#: A Redis broker's consumers poll as seldom as once a second, so work due sooner than this may not arrive in time.
+NEAR = 1500 * MILLISECOND
+
+
+class Sender:
+    """`enqueue` sends successors to the broker."""
+
+    def __init__(
+        self,
+        context: Context,
+        dispatcher: Dispatcher,
+        writer: Writer,
+        enqueue: Callable[[Sequence[LocalPass]], None],
+        alarm: Alarm,
+    ) -> None:
+        self._context, self._dispatcher, self._writer = context, dispatcher, writer
+        self._enqueue, self._alarm = enqueue, alarm
+        self._successors: deque[LocalPass] = deque()
+        self._calls: deque[Callable[[], None]] = deque()
+        self._sending = False
+        #: When each queue last brought a successor.
+        self.heard: dict[str, int] = {}
+
+    @property
+    def backlog(self) -> int:
+        return len(self._successors) + len(self._calls) + self._sending
+
+    def deliver(self, local: LocalPass, after: LocalPass | None = None, *, shared: bool = False) -> None:
+        """`after` is the pass before, if it ran here. A `shared` successor has been left for the revivers too."""
+        if self._runs_here(local) and (shared or self._stays(local, after)):
+            self._keep(local, hold_back=shared)
+        elif not shared:
+            self._successors.append(local)
+            self._alarm.set()
+
+    def later(self, call: Callable[[], None]) -> None:
+        self._calls.append(call)
+        self._alarm.set()
+
+    def step(self) -> int:
+        self._sending = True
+        batch = [self._successors.popleft() for _ in range(min(len(self._successors), BATCH))]
+        try:
+            if batch:
+                self._enqueue(batch)
+        except Exception as error:
+            self._context.broker_outage.failed(error)
+            for local in batch:
+                self._keep(local)
+            return SECOND
+        finally:
+            try:
+                if self._calls:
+                    self._calls.popleft()()
+            finally:
+                self._sending = False
+                # The app's enqueue hooks have run on this thread.
+                close_thread_connections()
+        return 0 if self._successors or self._calls else IDLE
+
+    def _runs_here(self, local: LocalPass) -> bool:
+        return self._context.handoff and self._context.consumes(local.policy.actor.queue_name)
+
+    def _stays(self, local: LocalPass, after: LocalPass | None) -> bool:
+        now = self._context.clock.now()
+        if local.due - now <= NEAR:
+            return True
+        # The app's own delayed messages can fill the prefetch. Then every successor would wait for a reviver.
+        revived = after is not None and after.chain is not None and after.chain.copies > 1
+        return revived and now - self.heard.get(local.policy.actor.queue_name, 0) > SHORTEST
+
+    def _keep(self, local: LocalPass, *, hold_back: bool = False) -> None:
+        if not (self._runs_here(local) and self._dispatcher.offer(local, hold_back=hold_back)):
+            assert local.wakeup is not None
+            self._writer.submit(successors.give_up(local.wakeup))

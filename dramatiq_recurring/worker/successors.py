@@ -1,0 +1,64 @@
+"""The successor of a chain, as a pass that waits in this process."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from ..backends.store import Apply, Edit
+from ..declaring import payloads
+from ..declaring.policies import Policy
+from ..rules import chains
+from ..rules.leases import Need
+from ..rules.records import FORMAT_VERSION, Chain, Record, chain_key
+from .context import Context
+from .passes import LocalPass, Wakeup
+
+
+def of_wakeup(context: Context, wakeup: Wakeup, actor: str, arguments: str, key: str = "") -> LocalPass | None:
+    """None if this worker is in no position to run or send it."""
+    if context.stopping or not context.enabled:
+        return None
+    policy = context.plan.policy(wakeup.chain, actor, wakeup.options)
+    if policy is None:
+        return None
+    local = LocalPass(policy, key or chain_key(wakeup.chain), needs(policy, arguments), wakeup.due, wakeup)
+    local.arguments = arguments
+    return local
+
+
+def needs(policy: Policy, arguments: str) -> tuple[Need, ...]:
+    """A pass whose arguments can't name its lease takes only the others, and fails as it begins."""
+    if policy.limits.keyed:
+        with suppress(Exception):
+            return policy.limits.needs(*payloads.load_arguments(arguments, policy.actor))
+    return policy.limits.fixed
+
+
+def stored_options(chain: Chain) -> str | None:
+    return chain.spec.options if chain.spec.run_time else None
+
+
+def dispatch(
+    context: Context, key: str, record: Record, chain: Chain, now: int, pace: chains.Pace | None = None
+) -> tuple[Record, LocalPass | None]:
+    """The record with this chain in it, marked as having its successor sent, and that successor if there is one."""
+    sent, run = chains.dispatch(chain, now, pace or context.pace)
+    if run is None:
+        return replace(record, chain=sent), None
+    wakeup = Wakeup(FORMAT_VERSION, chain.name, run.due, stored_options(chain))
+    local = of_wakeup(context, wakeup, run.step, chain.spec.arguments, key)
+    return replace(record, chain=sent if local else chains.unsent(chain, now)), local
+
+
+def give_up(wakeup: Wakeup, until: int = 0) -> Edit:
+    """Leave a successor for any reviver to send again, at once or at the time given."""
+
+    def rule(record: Record, now: int) -> Record:
+        run = chains.upcoming(record.chain) if record.chain else None
+        if record.chain is None or run is None or run.due != wakeup.due or chains.running(record):
+            return record
+        return replace(record, chain=replace(record.chain, attend_at=max(until, now), copies=0))
+
+    return Apply(chain_key(wakeup.chain), rule)

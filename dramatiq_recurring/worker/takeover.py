@@ -1,0 +1,44 @@
+"""Taking a lease from a holder that has gone, which a claim and the reviver both do."""
+
+from __future__ import annotations
+
+from .. import telemetry
+from ..backends.base import TIMEOUT
+from ..rules import leases, outcomes
+from ..rules.records import Record
+from ..rules.units import SECOND
+from .context import Context
+from .loops import logger
+
+#: An outage that this process saw may have kept holders away too. They get two calls' time to renew, or to record.
+_AFTER_OUTAGE = int(2 * TIMEOUT * SECOND)
+
+
+def free_if_forfeit(context: Context, record: Record, now: int) -> Record:
+    """Gives the same object unless the lease is now free."""
+    hold, store = record.hold, context.store
+    if hold is None or now < hold.lapses:
+        return record
+    if hold.worker == context.worker:
+        return record if hold.ticket in context.running else leases.withdraw(record, now)
+    # A hold that has been rolled back looks long overdue, though its pass may be running.
+    if context.outage.within(_AFTER_OUTAGE) or now < store.emptied_at + hold.ttl:
+        return record
+    return outcomes.lose(record, hold, now) if leases.forfeit(hold, now, store.absent) else record
+
+
+def has_news(before: Record, after: Record) -> bool:
+    old, new = before.chain, after.chain
+    return old is not None and new is not None and (new.passes > old.passes or new.missed > old.missed)
+
+
+def report(before: Record, after: Record) -> None:
+    """Tell of a lost pass or missed occurrences that this worker has just recorded. It may call an exporter."""
+    old, new = before.chain, after.chain
+    assert old is not None and new is not None
+    if before.hold is not None and new.last is not None and new.passes > old.passes:
+        logger.warning("A pass of %r was lost: %s.", new.name, new.last.error)
+        telemetry.lost(new, before.hold, before.token, old.last)
+        telemetry.recorded(new, new.last)
+    if new.missed > old.missed:
+        telemetry.missed(new, new.missed - old.missed)
