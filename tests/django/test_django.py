@@ -48,6 +48,9 @@ def test_a_chain_runs_under_rundramatiq_and_leaks_no_connection(project):
     assert manage(project, "recurring", "pause", "restock").returncode == 0
     assert manage(project, "recurring", "check").returncode == 0
     project.wait_until(lambda: project.control.status("restock")[0].state == "paused")
+    rerun = manage(project, "recurring", "trigger", "restock", "--wait", "--json")
+    assert (rerun.returncode, json.loads(rerun.stdout)["outcome"]) == (0, "succeeded")
+    assert "(Australia/Melbourne)" in manage(project, "recurring", "status", "new_year").stdout
 
     threads = {event.thread for event in project.events("connected")}
     assert {"recurring-sender", "dramatiq-recurring-fan-out"} <= threads
