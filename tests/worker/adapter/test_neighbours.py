@@ -289,7 +289,7 @@ class Diary(dramatiq.Middleware):
 
 
 class Watched(MemoryBackend):
-    """Notes the calls that were not made by a worker's reviver, or by its shutdown."""
+    """Notes the calls that are made on Dramatiq's threads, where messages go."""
 
     def __init__(self):
         super().__init__()
@@ -304,7 +304,7 @@ class Watched(MemoryBackend):
         return super().commit(version, changes, run)
 
     def _note(self, what):
-        if threading.current_thread().name not in ("recurring-backend", "MainThread"):
+        if isinstance(threading.current_thread(), dramatiq.worker.WorkerThread | dramatiq.worker.ConsumerThread):
             self.calls.append(what)
 
 
