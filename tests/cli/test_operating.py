@@ -44,6 +44,19 @@ def nights(site, monkeypatch):
     return nights
 
 
+@pytest.mark.parametrize("terminal", [False, True])
+def test_a_traceback_is_shown_whole_and_stays_text(site, terminal):
+    [failure] = site.json("history", "alerts", "--failures")
+    assert f"history alerts --entry {failure['number']}" in site.run("history", "alerts").out
+    for argv in (["history", "alerts", "--entry", str(failure["number"])], ["status", "alerts"]):
+        out = without_colour(site.run(*argv, terminal=terminal).out)
+        assert "  | Traceback (most recent call last):\n" in out and "raise ValueError(HOSTILE)" in out
+        assert HOSTILE_SHOWN[:30] in out and out.replace("\n", "").isprintable()
+    assert site.json("history", "alerts", "--entry", "last") == failure
+    assert_error(site.run("history", "alerts", "--entry", "99"), "no such entry")
+    assert site.json("history", "sweep", "--failures") == []
+
+
 def test_the_command_offered_for_a_failure_reruns_that_occurrence(make_site):
     site = make_site(offset=-timedelta(minutes=1))
     [command] = re.findall(r"To run it again: (.*) --wait", site.run("status", "alerts").out)
