@@ -152,6 +152,26 @@ class ChainStatus(Struct, frozen=True, gc=False):
         return min([at for at in (due, self.next_at) if at is not None and at > moment], default=None)
 
 
+class Holder(Struct, frozen=True, gc=False):
+    actor: str
+    worker: str
+    since: datetime
+    token: int
+    #: Its worker has stopped renewing the lease, but is not known to be dead.
+    silent: bool
+
+
+class LeaseStatus(Struct, frozen=True, gc=False):
+    """A shared lease that is held or waited for."""
+
+    name: str
+    #: How many may hold it at once, as far as its holders say.
+    limit: int
+    holders: tuple[Holder, ...]
+    #: About how many passes and messages wait for it, in workers and in its holding queue.
+    waiting: int
+
+
 class ChainLease(Struct, frozen=True, gc=False):
     """A shared lease that a chain's passes take."""
 

@@ -7,15 +7,16 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import unquote
 
 from dramatiq import Actor, Broker
 from dramatiq.middleware import Retries, TimeLimit
 
 from ..errors import DeclarationError
-from ..rules.records import Spec, Step
+from ..rules.records import LEASE_PREFIX, Spec, Step
 from ..rules.terms import Terms
 from ..rules.units import MILLISECOND, MINUTE
-from . import limits
+from . import limits, payloads
 from . import options as opts
 from .declarations import Declaration
 from .limits import Limits
@@ -110,7 +111,7 @@ class Policies:
             raise DeclarationError(f"{declaration.owner}: ends_at is not later than starts_at, so it would never run.")
         return Spec(
             declaration.schedule,
-            tuple(_step(policy, declaration.sequence) for policy in steps),
+            tuple(_step(policy, declaration) for policy in steps),
             declaration.arguments or "",
             options.get("catch_up", "once"),
             options.get("jitter", 0),
@@ -172,15 +173,17 @@ class Policies:
         )
 
 
-def _step(policy: Policy, in_sequence: bool) -> Step:
+def _step(policy: Policy, declaration: Declaration) -> Step:
     warn_after = 0 if policy.warn_after == policy.allowance else policy.warn_after
-    return Step(
-        policy.actor.actor_name,
-        policy.allowance,
-        policy.limits.names,
-        warn_after,
-        policy.renamed_from if in_sequence else "",
-    )
+    leases = policy.limits.names
+    if policy.limits.keyed:
+        try:
+            needs = policy.limits.needs(*payloads.load_arguments(declaration.arguments or "", policy.actor))
+        except ValueError as error:
+            raise DeclarationError(f"{declaration.owner}: {error}") from None
+        leases = tuple(unquote(need.key.removeprefix(LEASE_PREFIX)) for need in needs)
+    renamed_from = policy.renamed_from if declaration.sequence else ""
+    return Step(policy.actor.actor_name, policy.allowance, leases, warn_after, renamed_from)
 
 
 def _merge(texts: Iterable[str]) -> str:

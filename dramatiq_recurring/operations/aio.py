@@ -34,6 +34,7 @@ class AsyncControl:
         self.upcoming = threaded(control.upcoming)
         self.findings = threaded(control.findings)
         self.workers = threaded(control.workers)
+        self.leases = threaded(control.leases)
         self.pause = threaded(control.pause)
         self.resume = threaded(control.resume)
         self.trigger = threaded(control.trigger)

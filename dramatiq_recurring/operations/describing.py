@@ -21,6 +21,7 @@ from ..status import (
     ChainDetail,
     ChainLease,
     ChainStatus,
+    LeaseStatus,
     Override,
     PastPass,
     RunningPass,
@@ -28,6 +29,7 @@ from ..status import (
     WorkerStatus,
 )
 from . import occurrences
+from .leases import held_by
 
 _OUTCOMES = {letter: outcome for outcome, letter in outcomes.LETTERS.items()}
 
@@ -104,7 +106,7 @@ def detail(
     record: Record,
     chain: Chain,
     status: ChainStatus,
-    leases: Mapping[str, Record],
+    leases: Mapping[str, LeaseStatus | None],
     last_error: PastPass | None,
     now: int,
 ) -> ChainDetail:
@@ -119,10 +121,7 @@ def detail(
         {step.actor: to_timedelta(step.warn_after or step.allowance) for step in spec.steps},
         payloads.shown(spec.arguments),
         {step: mark.state for step, mark in chain.marks.items() if mark.state},
-        tuple(
-            ChainLease(name, holder(lease, now), sum(waiter.until > now for waiter in lease.waiters))
-            for name, lease in leases.items()
-        ),
+        tuple(ChainLease(name, held_by(lease), lease.waiting if lease else 0) for name, lease in leases.items()),
         last_error,
         action(chain.action) if chain.action else None,
         tuple(to_datetime(run.occurrence) for run in chain.triggers),
@@ -132,11 +131,6 @@ def detail(
 def worker(name: str, process: Process, now: int) -> WorkerStatus:
     started, seen, silent = to_datetime(process.started), to_datetime(process.seen), now - process.seen > 2 * LIVE_FOR
     return WorkerStatus(name, started, seen, silent, process.threads, process.queues, process.running)
-
-
-def holder(lease: Record, now: int) -> str | None:
-    hold = lease.hold
-    return f"{hold.step} on {hold.worker}" if hold is not None and hold.expires > now else None
 
 
 def _options(spec: Spec) -> dict[str, object]:

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from itertools import islice
 from operator import itemgetter
 
 from ..backends.findings import Finding, findings, read_manifests
 from ..backends.processes import processes
-from ..backends.store import NONSENSE, Snapshot, Store
+from ..backends.store import NONSENSE, Store
 from ..declaring.declarations import ActorLike
 from ..declaring.options import Duration
 from ..rules import fleet, history, records
-from ..rules.records import CHAIN_PREFIX, LEASE_PREFIX, Cause, Outcome, chain_key, escape, lease_key
+from ..rules.records import CHAIN_PREFIX, Cause, Outcome, chain_key, escape
 from ..rules.units import from_timedelta, to_datetime
 from ..schedules import parse_duration
-from ..status import Action, ChainDetail, ChainStatus, PastPass, Upcoming, WorkerStatus
-from . import describing, names, occurrences
+from ..status import Action, ChainDetail, ChainStatus, LeaseStatus, PastPass, Upcoming, WorkerStatus
+from . import describing, leases, names, occurrences
 from .names import Found
 
 UPCOMING_LIMIT = 1_000_000
@@ -52,7 +52,7 @@ class Reports:
         store = self.store
         declarations = self._declarations()
         now = store.clock.now()
-        holders = _holders(store.scan(LEASE_PREFIX), now)
+        holders = _holders(leases.in_use(store))
         found = {}
         for key, snapshot in store.scan(CHAIN_PREFIX + escape(prefix)):
             if snapshot.unreadable:
@@ -72,15 +72,15 @@ class Reports:
         store = self.store
         found = names.find(store, name, exact=exact)
         record, chain = found.snapshot.record, found.chain
-        leases = sorted({lease for step in chain.spec.steps for lease in step.leases})
-        stored, orphaned = store.read(map(lease_key, leases)), self._declarations().orphaned(chain)
+        needed = sorted({lease for step in chain.spec.steps for lease in step.leases})
+        shared, orphaned = leases.in_use(store) if needed else {}, self._declarations().orphaned(chain)
         now = store.clock.now()
-        status = describing.describe(record, chain, now, orphaned=orphaned, holders=_holders(stored.items(), now))
+        status = describing.describe(record, chain, now, orphaned=orphaned, holders=_holders(shared))
         return describing.detail(
             record,
             chain,
             status,
-            {lease: stored[key].record if (key := lease_key(lease)) in stored else records.BLANK for lease in leases},
+            {lease: shared.get(lease) for lease in needed},
             next(iter(_passes(self._history(found), failures=True)), None),
             now,
         )
@@ -151,6 +151,10 @@ class Reports:
         """What is wrong with the backend or the fleet, rather than with one chain."""
         return findings(self.store)
 
+    def leases(self) -> list[LeaseStatus]:
+        """The shared leases that are held or waited for, by name."""
+        return [lease for _, lease in sorted(leases.in_use(self.store).items())]
+
     def workers(self) -> list[WorkerStatus]:
         """The worker processes, by name. One that was killed is listed as silent for ten minutes."""
         found, now = processes(self.store), self.store.clock.now()
@@ -172,5 +176,5 @@ def _passes(items: Iterable[records.Entry | records.Action], *, failures: bool) 
     return [describing.past_pass(item) for item in items if isinstance(item, records.Entry) and item.outcome in wanted]
 
 
-def _holders(leases: Iterable[tuple[str, Snapshot]], now: int) -> dict[str, str]:
-    return {names.name_in(key): held for key, snapshot in leases if (held := describing.holder(snapshot.record, now))}
+def _holders(shared: Mapping[str, LeaseStatus]) -> dict[str, str]:
+    return {name: held for name, lease in shared.items() if (held := leases.held_by(lease))}

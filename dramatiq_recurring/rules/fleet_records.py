@@ -53,3 +53,5 @@ class Process(Frozen, frozen=True):
     queues: tuple[str, ...] = ()
     #: Passes that it was running.
     running: int = 0
+    #: How many passes and messages wait in it, for the keys of its busiest leases.
+    waiting: dict[str, int] = field(default_factory=dict)

@@ -246,6 +246,8 @@ class Hold(Frozen, frozen=True):
     silent_at: int = 0
     #: The run of the server on which the holder had presence at its last renewal. Empty if it had none.
     presence: str = ""
+    #: The pass's `concurrency`, for `status`.
+    limit: int = 1
 
     @property
     def lapses(self) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -34,8 +34,11 @@ _CHUNK = 100
 
 
 class Announcer:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    """`waiting` gives how many wait in this process for each lease."""
+
+    def __init__(self, context: Context, waiting: Callable[[], dict[str, int]]) -> None:
+        self._context, self._waiting = context, waiting
+        self._waited: dict[str, int] = {}
         self._store = context.store
         self._upkeep = Upkeep(context.store)
         #: The parts of the index that hold what this worker can run, and what it must hear of.
@@ -93,7 +96,9 @@ class Announcer:
             joining = known is None or self._digest not in known.manifests
             manifest, self._since = self._manifest if joining else None, self._since or now
             edits.append(_Announce(store, self._digest, self._since, manifest, fleet.forgotten(known, now)))
-        if describing := abs(now - self._described_at) >= (_REFRESH if announcing else _REFRESH_ALONE):
+        waited, self._waited = self._waited, self._waiting()
+        stale = abs(now - self._described_at) >= (_REFRESH if announcing else _REFRESH_ALONE)
+        if describing := stale or waited != self._waited:
             edits.append(Apply(self._key, self._describe))
         store.update(edits)
         if describing:
@@ -112,7 +117,9 @@ class Announcer:
             return BLANK
         context, self._started = self._context, self._started or now
         queues = tuple(filter(context.consumes, self._manifest.queues))
-        return replace(BLANK, process=Process(self._started, now, context.threads, queues, len(context.running)))
+        return replace(
+            BLANK, process=Process(self._started, now, context.threads, queues, len(context.running), self._waited)
+        )
 
     def _adopt(self, plan: Plan) -> None:
         actors = sorted(name for name, actor in plan.actors.items() if self._context.consumes(actor.queue_name))

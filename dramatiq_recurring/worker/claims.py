@@ -101,6 +101,7 @@ class Claim(Edit):
             claims.cause(records[0].chain, run),
             run.attempts + 1 if run else 1,
             local.policy.make_up,
+            limit=local.needs[-1].limit if local.needs else 1,
         )
         hold = leases.extend(hold, self.term, now, context.store.presence)
         token = leases.next_token(records, now, context.floor or 0)

@@ -10,7 +10,7 @@ from ..rules.units import MILLISECOND, SECOND
 from .context import Context
 from .loops import IDLE, Alarm
 from .passes import LocalPass
-from .queue.run_queue import Ordinary, RunQueue
+from .queue.run_queue import ROOM, Ordinary, RunQueue
 from .queue.sharing import Sharing
 from .queue.threads import SLOW, Threads
 
@@ -123,6 +123,10 @@ class Dispatcher:
             if self.queue.threads.free < 1 and self._clock.monotonic() - self._asked_at > SLOW:
                 return None
             return self.queue.behind(self._clock.now())
+
+    def longest_lines(self) -> dict[str, int]:
+        with self._changed:
+            return self.queue.lines.longest(ROOM)
 
     def overflow(self) -> tuple[str, list[LocalPass]]:
         with self._changed:

@@ -45,7 +45,7 @@ class Engine:
         self.writer = Writer(context.store, write)
         self.sender = Sender(context, self.dispatcher, self.writer, self.brokers.send_successors, send)
         self.lifecycle = Lifecycle(context, self.dispatcher, self.deadlines, self.writer, self.sender)
-        self.announcer = Announcer(context)
+        self.announcer = Announcer(context, self.dispatcher.longest_lines)
         self.reviver = Reviver(context, self.announcer, self.backlogs, self.dispatcher, self.sender)
         self.processor = Processor(context)
         self.runner = Runner(context, self.dispatcher, self.lifecycle, self.processor.run)

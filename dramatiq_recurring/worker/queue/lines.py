@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 
 from ..passes import LocalPass
 
@@ -67,6 +67,14 @@ class Lines:
             line.holders -= 1
             firsts += [line.first] if line.first else []
         return [following for need in local.needs for following in self._advance(need.key)], firsts
+
+    def longest(self, count: int) -> dict[str, int]:
+        """How many wait behind the first, in the longest lines. Those from a holding queue are counted with it."""
+        lengths = Counter[str]()
+        for key, line in self._lines.items():
+            behind = [local for local in line.messages.values() if not (local.delivery and local.delivery.moved_for)]
+            lengths[key] = len(line.chains) + len(behind)
+        return dict((+lengths).most_common(count))
 
     def _advance(self, key: str) -> list[LocalPass]:
         line = self._lines.get(key)

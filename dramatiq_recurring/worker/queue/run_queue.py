@@ -42,7 +42,7 @@ class RunQueue:
     def __init__(self, threads: Threads, sharing: Sharing) -> None:
         self.threads, self._sharing = threads, sharing
         self._timers, self._early = Timers(), Timers()
-        self._lines = Lines()
+        self.lines = Lines()
         self._ready, self._claimed = Rotation(), Rotation()
         #: Every pass from its offer until it is claimed or dropped, by what makes two successors the same.
         self.waiting: dict[object, LocalPass] = {}
@@ -76,7 +76,7 @@ class RunQueue:
             if local.state is State.CLAIMED:
                 del self.waiting[local.identity]
                 if local.needs:
-                    self._make_ready(self._lines.hold(local), now)
+                    self._make_ready(self.lines.hold(local), now)
                 if local.hold.started > now:
                     self._early.set(local, local.hold.started)
                 else:
@@ -88,7 +88,7 @@ class RunQueue:
                     self._sharing.taken_elsewhere()
                 self._forget(local, now)
             elif answer.verdict is Verdict.EARLY:
-                self._make_ready(self._lines.leave(local), now)
+                self._make_ready(self.lines.leave(local), now)
                 self._arm(local, local.due, now)
             else:
                 self._refused(local, now)
@@ -99,7 +99,7 @@ class RunQueue:
 
     def recorded(self, local: LocalPass, now: int) -> None:
         """Its leases are free."""
-        following, firsts = self._lines.release(local)
+        following, firsts = self.lines.release(local)
         self._make_ready(following, now)
         for first in firsts:
             if first.timer is not None:
@@ -209,7 +209,7 @@ class RunQueue:
         if answer.verdict is Verdict.UNKNOWN:
             self._claim_after = now + POLL[1]
         # It keeps no place for a later lease, which others could be using meanwhile.
-        self._make_ready(self._lines.leave(local, keep=answer.lease + 1 - own), now)
+        self._make_ready(self.lines.leave(local, keep=answer.lease + 1 - own), now)
         self._block(local, local.needs[answer.lease - own].key if local.needs else "")
         pause = min(max((now - answer.since) // 10, POLL[0]), POLL[1])
         self._timers.set(local, max(now + pause, min(answer.not_before, now + 5 * SECOND)))
@@ -218,7 +218,7 @@ class RunQueue:
         if at > now:
             return self._timers.set(local, at)
         self._timers.cancel(local)
-        self._make_ready(self._lines.join(local) if local.needs else (local,), now)
+        self._make_ready(self.lines.join(local) if local.needs else (local,), now)
         if local.line is not None:
             self._block(local, local.line)
         elif not local.ready:
@@ -244,7 +244,7 @@ class RunQueue:
             local.ready = False
             self._ready.remove(local)
         if local.needs:
-            self._make_ready(self._lines.leave(local), now)
+            self._make_ready(self.lines.leave(local), now)
 
     def _release_early(self, now: int) -> None:
         for local in self._early.due(now):

@@ -1,0 +1,242 @@
+"""A lease for each argument, and limits of more than one, on the manual clock."""
+
+from collections import Counter
+
+import pytest
+from dramatiq.results import Results
+from dramatiq.results.backends import StubBackend
+
+from dramatiq_recurring import DeclarationError, current_pass
+from dramatiq_recurring.rules.records import LEASE_PREFIX
+
+
+class Meter:
+    """Bodies that take ten seconds, and the most that ran at once under each name."""
+
+    def __init__(self, world):
+        self._world, self._running = world, Counter()
+        self.most, self.done = Counter(), []
+
+    def work(self, *names):
+        for name in names:
+            self._running[name] += 1
+            self.most[name] = max(self.most[name], self._running[name])
+        self._world.advance("10s")
+        self._running.subtract(names)
+        self.done.append(names)
+
+
+def boot_each(world, count, declare):
+    """Workers with a queue each, so that a test chooses which of them gets a message. Gives what they declared."""
+    declared = []
+    for number in range(count):
+        app = world.app()
+        declared.append(declare(app, f"q{number}"))
+        world.boot(app, queues=[f"q{number}"])
+    return declared
+
+
+def test_each_value_has_its_own_lease_however_it_is_passed(world):
+    meter = Meter(world)
+
+    def declare(app, queue):
+        @app.actor(queue_name=queue, singleton="shop:{shop}")
+        def sync(note, shop=5):
+            meter.work(str(shop), "all")
+
+        return sync
+
+    a, b, c, d = boot_each(world, 4, declare)
+    a.send("by position", 5)
+    b.send("by keyword, as text", shop="5")
+    c.send("by default")
+    d.send("another", shop=6)
+    world.advance("2m")
+    assert len(meter.done) == 4
+    assert meter.most == {"5": 1, "6": 1, "all": 2}
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [(("a:b", "c"), ("a", "b:c")), (("a}:{b", "c"), ("a", "b}:{c")), (("\\", "x"), ("", "\\x"))]
+)
+def test_no_value_reaches_anothers_lease(quick_world, first, second):
+    meter = Meter(quick_world)
+    one, other = boot_each(
+        quick_world,
+        2,
+        lambda app, queue: app.actor(
+            lambda a, b: meter.work("all"), actor_name="job", queue_name=queue, singleton="{a}:{b}"
+        ),
+    )
+    one.send(*first)
+    other.send(*second)
+    quick_world.advance("1m")
+    assert meter.most == {"all": 2}
+
+
+def test_a_pass_and_a_message_share_the_lease_of_their_value(world):
+    meter, states = Meter(world), []
+
+    def declare(app, queue):
+        def refund(shop_id):
+            world.advance("3s")
+            states.append({status.name: status.state for status in world.control.status()})
+            meter.work(shop_id)
+
+        if queue == "q0":
+            return app.actor(refund, queue_name=queue, singleton="shop:{shop_id}")
+        settle = app.actor(lambda shop: meter.work(shop), actor_name=queue, queue_name=queue, singleton="shop:{shop}")
+        start = "every 1h from 2027-01-04T00:00:01Z"
+        return app.recurring.declare(settle, start, key="k", args=["acme" if queue == "q1" else "zenith"])
+
+    refund, *_ = boot_each(world, 3, declare)
+    refund.send("acme")
+    world.advance("2m")
+    assert states == [{"q1:k": "waiting", "q2:k": "scheduled"}]
+    assert meter.done == [("zenith",), ("acme",), ("acme",)]
+    assert meter.most == {"acme": 1, "zenith": 1}
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"singleton": "shop:{shpo}"}, "no parameter 'shpo'.*Did you mean 'shop'"),
+        ({"singleton": "shop:{}"}, "no parameter ''"),
+        ({"singleton": "shop:{shop.id}"}, "no parameter 'shop.id'"),
+        ({"singleton": "shop:{shop"}, "Write a lone brace twice"),
+        ({"concurrency": 2, "concurrency_key": "{account}"}, "no parameter 'account'"),
+        ({"concurrency_key": "{shop}"}, "Add concurrency=N"),
+        ({"concurrency": 0}, "1 or more"),
+    ],
+)
+def test_a_wrong_limit_is_refused_at_declaration(quick_world, options, error):
+    with pytest.raises(DeclarationError, match=error):
+        quick_world.app().actor(lambda shop: None, actor_name="job", **options)
+
+
+def test_a_chain_whose_arguments_cant_name_its_lease_is_refused(quick_world):
+    app = quick_world.app()
+    job = app.actor(lambda shop: None, actor_name="job", singleton="shop:{shop}")
+    with pytest.raises(DeclarationError, match="'shop' names a lease, and is a list"):
+        app.recurring.schedule(job, "every 1h", key="k", args=[[1]])
+
+
+@pytest.mark.parametrize(("args", "cause"), [((), "missing a required argument: 'shop'"), (({},), "is a dict")])
+def test_a_message_that_cant_name_its_lease_fails_alone(world, caplog, args, cause):
+    app, ran = world.app(), []
+    job = app.actor(lambda shop: ran.append(shop), actor_name="job", singleton="shop:{shop}")
+    world.boot(app)
+    bad = job.send(*args)
+    job.send("acme")
+    world.advance("1h")
+    assert ran == ["acme"]
+    assert [message.message_id for message in world.dead_letters["default"]] == [bad.message_id]
+    assert cause in caplog.text
+
+
+def limited(meter, count, **options):
+    def declare(app, queue):
+        def call(account, shop=None):
+            meter.work(account, *([shop] if shop else []))
+
+        return app.actor(call, queue_name=queue, concurrency=count, **options)
+
+    return declare
+
+
+def test_a_limit_is_reached_and_never_exceeded(world):
+    meter = Meter(world)
+    for actor in boot_each(world, 5, limited(meter, 3)):
+        for _ in range(2):
+            actor.send("api")
+    world.advance("10m")
+    assert (len(meter.done), meter.most) == (10, {"api": 3})
+
+
+def test_a_limit_for_each_key_combines_with_a_singleton(world):
+    meter = Meter(world)
+    declare = limited(meter, 2, concurrency_key="account:{account}", singleton="shop:{shop}")
+    calls = [("A", "a1"), ("A", "a1"), ("A", "a2"), ("A", "a3"), ("B", "b1")]
+    for actor, call in zip(boot_each(world, 5, declare), calls, strict=True):
+        actor.send(*call)
+    world.advance("10m")
+    assert len(meter.done) == 5
+    assert meter.most == {"A": 2, "B": 1, "a1": 1, "a2": 1, "a3": 1, "b1": 1}
+
+
+def test_a_changed_limit_never_exceeds_the_larger(quick_world):
+    meter, counts = Meter(quick_world), iter([2, 2, 2, 3, 3, 3])
+    for actor in boot_each(quick_world, 6, lambda app, queue: limited(meter, next(counts))(app, queue)):
+        actor.send("api")
+    quick_world.advance("10m")
+    assert (len(meter.done), meter.most) == (6, {"api": 3})
+
+
+def test_a_dead_workers_slot_is_freed_and_its_next_holder_has_a_higher_token(world):
+    tokens = []
+
+    def declare(app, queue):
+        @app.actor(queue_name=queue, concurrency=1)
+        def call():
+            tokens.append((current_pass().token, world.seconds))
+            if len(tokens) == 1:
+                world.kill(world.clock.workers[0])
+                second.send()
+                world.advance("1m")
+
+        return call
+
+    first, second = boot_each(world, 2, declare)
+    first.send()
+    world.advance("2m")
+    assert tokens[0][0] < tokens[1][0] and 30 <= tokens[1][1] < 36
+
+
+def test_idle_leases_are_deleted_and_their_tokens_never_fall(world):
+    app, tokens = world.app(), []
+    options = {"singleton": "shop:{shop}", "concurrency": 2, "concurrency_key": "{shop}"}
+    job = app.actor(lambda shop: tokens.append(current_pass().token), actor_name="job", **options)
+    worker = world.boot(app)
+    for shop in range(40):
+        job.send(shop)
+    world.advance("1m")
+    assert len(tokens) == 40
+    assert list(world.backend.scan(LEASE_PREFIX)) == []
+    world.stop(worker)
+    world.clock.source.instant -= 3600 * 10**6
+    world.boot(app)
+    job.send(0)
+    world.advance("1s")
+    assert tokens[-1] > max(tokens[:-1])
+
+
+def test_an_overflowing_lease_moves_each_message_once_and_holds_up_no_other(world):
+    results, ran, seen = StubBackend(), [], []
+
+    def declare(app, queue):
+        app.broker.add_middleware(Results(backend=results, store_results=True))
+
+        @app.actor(queue_name=queue, singleton="shop:{shop}", max_retries=0)
+        def refund(shop, number):
+            ran.append((shop, number))
+            if number is None:
+                sent.extend(other.send("acme", number) for number in range(100))
+                other.send("zenith", 0)
+                world.advance("3s")
+                seen.extend([ran[1:], world.control.leases()])
+            return number
+
+        return refund
+
+    sent = []
+    first, other = boot_each(world, 2, declare)
+    first.send("acme", None)
+    world.advance("5m")
+    assert seen[0] == [("zenith", 0)]
+    [lease] = seen[1]
+    assert (lease.name, [holder.actor for holder in lease.holders]) == ("key:shop:{acme}", ["refund"])
+    assert [results.get_result(message) for message in sent] == list(range(100))
+    assert len(ran) == 102 and world.control.leases() == []
+    if world.handoff:
+        assert lease.waiting == 100
+        assert [number for _, number in ran[2:]] == list(range(100))

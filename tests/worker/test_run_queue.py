@@ -1,0 +1,185 @@
+"""Who runs next, asked of the pure run queue; and that no exception leaves a claim without an owner."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from dramatiq_recurring import telemetry
+from dramatiq_recurring.rules import claims
+from dramatiq_recurring.rules.leases import Need
+from dramatiq_recurring.rules.units import MILLISECOND, MINUTE, SECOND
+from dramatiq_recurring.worker import takeover
+from dramatiq_recurring.worker.passes import Delivery, LocalPass, State, Wakeup
+from dramatiq_recurring.worker.queue.run_queue import LEAD, ROOM, Ordinary, RunQueue
+from dramatiq_recurring.worker.queue.sharing import Sharing
+from dramatiq_recurring.worker.queue.threads import Threads
+
+NOW = 1_800_000_000 * SECOND
+
+
+class Process:
+    """A run queue whose claims are all won, unless their lease is in `taken`."""
+
+    def __init__(self, threads, actors=("one", "another")):
+        self.queue, self.now, self.taken = RunQueue(Threads(threads, actors), Sharing()), NOW, set()
+
+    def offer(self, actor, key="", *, due=NOW, priority=0, needs=(), sent=False):
+        policy = SimpleNamespace(
+            actor=SimpleNamespace(actor_name=actor, priority=priority), fan_out_limit=None, make_up=True
+        )
+        name = f"{actor}{key}"
+        local = LocalPass(policy, name, tuple(needs), due, None if sent else Wakeup(1, name, due))
+        local.delivery = Delivery(None, None, None) if sent else None
+        self.queue.offer(local, self.now)
+        return local
+
+    def start(self, ordinary=None):
+        """What one free thread begins."""
+        self.queue.tick(self.now)
+        while isinstance(work := self.queue.next(self.now, ordinary), list):
+            for local in work:
+                blocked = [number for number, need in enumerate(local.needs) if need.key in self.taken]
+                if blocked:
+                    lease = blocked[0] + (local.wakeup is not None)
+                    local.answer = claims.Answer(claims.Verdict.WAIT, lease, since=self.now)
+                else:
+                    local.state, local.hold = State.CLAIMED, SimpleNamespace(started=max(local.due, self.now))
+            self.queue.answered(work, self.now)
+        return work
+
+    def finish(self, work, took=SECOND):
+        if isinstance(work, Ordinary):
+            return self.queue.threads.release(work.actor, took)
+        self.queue.ended(work, took)
+        return self.queue.recorded(work, self.now)
+
+    def run(self, count, took=SECOND, ordinary=None):
+        """The names of the next few, one after another."""
+        names = []
+        while len(names) < count and (work := self.start(ordinary)) is not None:
+            names.append(work.actor if isinstance(work, Ordinary) else work.name)
+            self.finish(work, took)
+        return names
+
+
+def test_threads_go_round_the_actors_and_each_actors_work_goes_by_due_time():
+    process = Process(1)
+    for number in (2, 0, 1):
+        process.offer("tenant", number, due=NOW - MINUTE + number)
+    process.offer("sweep")
+    assert process.run(4) == ["tenant0", "sweep", "tenant1", "tenant2"]
+
+
+def test_priority_comes_before_turns():
+    process = Process(1)
+    process.offer("low", priority=10, due=NOW - MINUTE)
+    process.offer("high", 1)
+    process.offer("high", 2)
+    assert process.run(3, ordinary=Ordinary("lowest", 20)) == ["high1", "high2", "low"]
+
+
+def test_ordinary_messages_take_turns_with_passes():
+    process = Process(1)
+    for number in range(3):
+        process.offer("tenant", number)
+    names = process.run(6, ordinary=Ordinary("email", 0))
+    assert names == ["tenant0", "email", "tenant1", "email", "tenant2", "email"]
+
+
+def test_one_actors_passes_never_take_the_last_thread_from_the_others():
+    process = Process(4)
+    for number in range(100):
+        process.offer("tenant", number)
+    assert [process.start() is not None for _ in range(4)] == [True, True, True, False]
+    process.offer("sweep")
+    assert process.run(2, took=MILLISECOND) == ["sweep"]
+    assert process.start(Ordinary("email", 0)) == Ordinary("email", 0)
+
+
+def test_an_apps_only_actor_gets_every_thread():
+    process = Process(4, actors=["tenant"])
+    process.offer("tenant")
+    process.run(1, took=50 * MILLISECOND)
+    for number in range(100):
+        process.offer("tenant", number)
+    assert all(process.start() for _ in range(4))
+
+
+def test_slow_actors_between_them_leave_a_thread_while_a_brief_chain_is_served():
+    process, video = Process(2), Ordinary("video", 0)
+    process.offer("sweep")
+    process.run(1, took=MILLISECOND)
+    process.offer("report")
+    assert process.run(2, ordinary=video) == ["report", "video"]
+    assert process.start(video) == video
+    process.offer("report", 2)
+    assert process.start(video) is None
+    process.now += 2 * MINUTE
+    assert process.start(video).name == "report2"
+
+
+def test_a_pass_is_claimed_early_and_never_run_early():
+    process = Process(2)
+    local = process.offer("sweep", due=NOW + SECOND)
+    assert process.start() is None and process.queue.wake_at(NOW) == NOW + SECOND - LEAD
+    process.now += SECOND - LEAD
+    assert process.start() is None and local.state is State.CLAIMED
+    process.now += LEAD
+    assert process.start() is local
+
+
+def test_claims_that_find_no_thread_are_given_back():
+    process = Process(1)
+    process.offer("quick")
+    process.run(1, took=MILLISECOND)
+    batch = [process.offer("quick", number) for number in range(3)]
+    assert process.start() is batch[0]
+    assert process.queue.tick(NOW + SECOND) == batch[1:]
+
+
+def test_a_chain_waits_behind_one_message_of_a_long_line():
+    process, ledger = Process(2), [Need("ledger")]
+    for number in range(20):
+        process.offer("refund", number, needs=ledger, sent=True)
+    process.offer("settle", needs=ledger)
+    assert process.run(3) == ["refund0", "settle", "refund1"]
+
+
+def test_a_pass_that_waits_for_its_own_key_keeps_no_shared_slot():
+    process, api = Process(4), Need("api", 2)
+    process.taken = {"shop1"}
+    process.offer("call", 1, needs=[Need("shop1"), api], sent=True)
+    process.offer("call", 2, needs=[Need("shop2"), api], sent=True)
+    assert process.run(2) == ["call2"]
+
+
+def test_only_the_lease_that_overflows_has_its_messages_moved():
+    process = Process(2)
+    process.taken = {"acme", "zenith"}
+    few = [process.offer("refund", number, needs=[Need("zenith")], sent=True) for number in range(3)]
+    many = [process.offer("refund", number, needs=[Need("acme")], sent=True) for number in range(ROOM)]
+    assert process.start() is None
+    assert process.queue.overflow(NOW) == ("acme", many[1:])
+    assert set(process.queue.waiting.values()) == {*few, many[0]}
+
+
+@pytest.mark.parametrize(("module", "name"), [(takeover, "has_news"), (telemetry, "start_pass")])
+def test_an_exception_between_a_claim_and_its_passes_stops_no_chain(world, monkeypatch, module, name):
+    app, ran, faults = world.app(), [], [RuntimeError("unexpected")]
+    for number in range(5):
+        app.actor(lambda number=number: ran.append(number), actor_name=f"job{number}", recurring="every 5s")
+    world.boot(app)
+    world.advance("1s")
+    original = getattr(module, name)
+
+    def once(*args):
+        if faults:
+            raise faults.pop()
+        return original(*args)
+
+    monkeypatch.setattr(module, name, once)
+    world.advance("8s")
+    ran.clear()
+    world.advance("5s")
+    assert not faults and sorted(ran) == list(range(5))
+    assert not any(status.running for status in world.control.status())
