@@ -75,10 +75,7 @@ class Dispatcher:
                 return work
             taken = (work.actor, ordinary.pop()) if isinstance(work, Ordinary) else work
             if self._idle and (queue.has_work() or ordinary.peek()):
-                if queue.threads.cost(work.actor) > _WAKING:
-                    self._changed.notify()
-                else:
-                    self._alarm.set(_TICK)
+                self._call_for_help(work.actor)
             return taken
 
     def notify(self) -> None:
@@ -100,6 +97,12 @@ class Dispatcher:
                 self.queue.threads.release(work, took)
             else:
                 self.queue.ended(work, took)
+
+    def hand_on(self, holder: LocalPass, inherit: Callable[[LocalPass], None]) -> bool:
+        with self._changed:
+            if handed := self.queue.hand_on(holder, inherit):
+                self._call_for_help(holder.actor)
+            return handed
 
     def recorded(self, local: LocalPass, *, again: bool) -> None:
         with self._changed:
@@ -145,6 +148,13 @@ class Dispatcher:
         with self._changed:
             waiting = self.queue.remove(lambda local: local.wakeup is not None, self._clock.now())
             return waiting, self.queue.unclaim_all()
+
+    def _call_for_help(self, actor: str) -> None:
+        """There is more to do, and this thread is busy with `actor`."""
+        if self.queue.threads.cost(actor) > _WAKING:
+            self._changed.notify()
+        else:
+            self._alarm.set(_TICK)
 
     def _wake(self) -> None:
         if self._idle and self.queue.has_work():

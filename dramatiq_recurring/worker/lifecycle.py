@@ -3,8 +3,9 @@
     waiting --claim--> claimed --begin--> running --end--> ended --(the writer)--> recorded
                           '------------give_back------------^
 
-A message that was given back is then waiting again. Only a running pass can be lost. An ended one is written down,
-however long that takes, and until then its ticket stops this process from taking its lease for expired.
+A message that was given back is then waiting again. One that hands its claim on has nothing to record. Only a running
+pass can be lost. An ended one is written down however long that takes, and until then its ticket stops this process
+from taking its lease for expired.
 """
 
 from __future__ import annotations
@@ -130,13 +131,28 @@ class Lifecycle:
         retry_in = None if local.interrupt is PassCancelled else local.retry_in
         described = (history.describe(error), history.format_traceback(error)) if error else ("", "")
         ending = Ending(outcome, local.started, now, described[0], retry_in, local.next_in, described[1])
-        self._finish(local, ending, self._shares(local, now))
+        if not (self._may_hand_on(local, now) and self._dispatcher.hand_on(local, partial(self._inherit, local))):
+            self._finish(local, ending, self._shares(local, now))
         current_scope.set(None)
         local.error = local.message = None
         telemetry.end_pass(local.span, outcome, error)
         if local.interrupt is LeaseLost:
             telemetry.lease_lost(local.policy.label, local.actor)
             logger.warning("A pass of %r could not keep its lease, and was interrupted.", local.title)
+
+    def _may_hand_on(self, local: LocalPass, now: int) -> bool:
+        """For as long as no waiter would count, a run of brief messages shares one claim."""
+        if local.delivery is None or local.recurring or local.interrupt is not None or self._context.stopping:
+            return False
+        # Tokens that are given out here stay behind the clock, and so below that of anyone who takes the lease over.
+        return local.token < now < local.hold.started + leases.STREAK
+
+    def _inherit(self, local: LocalPass, heir: LocalPass) -> None:
+        heir.context, heir.hold, heir.token, heir.term = local.context, local.hold, local.token + 1, local.term
+        heir.keys, heir.records = local.keys, local.records
+        local.state, heir.state = State.RECORDED, State.CLAIMED
+        self._deadlines.passes[heir] = None
+        del self._deadlines.passes[local]
 
     def _shares(self, local: LocalPass, now: int) -> bool:
         if not self._context.handoff or local.needs or local.chain is None:

@@ -240,3 +240,23 @@ def test_an_overflowing_lease_moves_each_message_once_and_holds_up_no_other(worl
     if world.handoff:
         assert lease.waiting == 100
         assert [number for _, number in ran[2:]] == list(range(100))
+
+
+def test_a_run_of_brief_messages_shares_a_claim_and_each_has_a_higher_token(quick_world, monkeypatch):
+    world, tokens, commits = quick_world, [], []
+    app = world.app()
+
+    @app.actor(singleton=True)
+    def job():
+        tokens.append(current_pass().token)
+        world.advance("1ms")
+
+    world.boot(app)
+    world.advance("1s")
+    commit = world.backend.commit
+    monkeypatch.setattr(world.backend, "commit", lambda *args: commits.append(args) or commit(*args))
+    for _ in range(30):
+        job.send()
+    world.advance("100ms")
+    assert len(tokens) == 30 and tokens == sorted(set(tokens))
+    assert len(commits) < 10 and world.control.leases() == []

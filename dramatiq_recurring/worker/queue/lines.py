@@ -68,6 +68,16 @@ class Lines:
             firsts += [line.first] if line.first else []
         return [following for need in local.needs for following in self._advance(need.key)], firsts
 
+    def take_heir(self, holder: LocalPass) -> LocalPass | None:
+        """Remove the next in line, if it is a message of the same actor for the same one lease."""
+        line = self._lines[holder.needs[0].key]
+        heir = next(iter(line.messages.values()), None)
+        if heir is None or line.first or line.chains or (heir.policy, heir.needs) != (holder.policy, holder.needs[:1]):
+            return None
+        del line.messages[heir.number]
+        heir.line = None
+        return heir
+
     def longest(self, count: int) -> dict[str, int]:
         """How many wait behind the first, in the longest lines. Those from a holding queue are counted with it."""
         lengths = Counter[str]()

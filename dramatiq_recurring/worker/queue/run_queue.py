@@ -97,6 +97,15 @@ class RunQueue:
         local.has_thread = False
         self.threads.release(local.actor, took)
 
+    def hand_on(self, holder: LocalPass, inherit: Callable[[LocalPass], None]) -> bool:
+        """Have the next in line `inherit` the claim of a message that has ended. False if there is none that may."""
+        if (heir := self.lines.take_heir(holder)) is not None:
+            del self.waiting[heir.identity]
+            self.blocked.pop(heir, None)
+            inherit(heir)
+            self._claimed.add(heir)
+        return heir is not None
+
     def recorded(self, local: LocalPass, now: int) -> None:
         """Its leases are free."""
         following, firsts = self.lines.release(local)
