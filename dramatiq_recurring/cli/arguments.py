@@ -67,6 +67,7 @@ def _add_reading(add: Callable[[str, str], ArgumentParser]) -> None:
         "--state", action="append", choices=STATES, metavar="STATE", help=f"repeatable: {', '.join(STATES)}"
     )
     status.add_argument("--problems", action="store_true", help="only the chains that `check` would name")
+    status.add_argument("--leases", action="store_true", help="the shared leases in use, in place of the chains")
     _add_limit(status)
     _add_zone(status)
 

@@ -16,7 +16,7 @@ from ..backends.findings import Finding
 from ..operations import selection, times, words
 from ..schedules import format_duration, parse_schedule, parse_zone, zone_data_version
 from ..schedules.wall_clock import WallClockSchedule
-from . import actions, chain_details, history_table, status_table
+from . import actions, chain_details, history_table, lease_table, status_table
 from .failures import UNHEALTHY, Failure
 from .output import Cell, Output, Row
 from .target import Target
@@ -32,11 +32,14 @@ def run(options: Namespace, target: Target, output: Output) -> int:
 
 def _status(options: Namespace, target: Target, output: Output) -> None:
     control = target.control
+    limit = selection.ROW_LIMIT if options.limit is None and not options.json else options.limit
+    if options.leases:
+        _leases(options, target, output, limit)
+        return
     filtered = options.state or options.problems or options.limit is not None
     detail = selection.exactly(control, options.name) if options.name and not filtered else None
     named = [detail.status] if detail else selection.named(control, options.name)
     chains = selection.narrowed(named, options.state or (), options.problems)
-    limit = selection.ROW_LIMIT if options.limit is None and not options.json else options.limit
     shown = selection.by_urgency(chains)[: limit or None]
     if options.json:
         more = {key: value for key, value in asdict(detail).items() if key != "status"} if detail else {}
@@ -48,9 +51,24 @@ def _status(options: Namespace, target: Target, output: Output) -> None:
         output.lines(["No chain matches." if named or options.name else target.no_chains()])
     if detail:
         output.lines(["", *chain_details.lines(detail, target.zone(options.timezone or detail.zone))])
+    if not (options.name or filtered) and (leases := control.leases()):
+        output.lines([""])
+        lease_table.show(output, leases, lease_table.BRIEF, control.now())
     if findings := control.findings():
         output.lines([""])
         output.sentences(map(_finding, findings))
+
+
+def _leases(options: Namespace, target: Target, output: Output, limit: int | None) -> None:
+    if options.name or options.state or options.problems:
+        raise Failure("--leases lists every lease in use, and takes only --limit. For one chain's, leave it out.")
+    leases = target.control.leases()
+    if options.json:
+        output.json(lease_table.by_waiting(leases)[: limit or None])
+    elif leases:
+        lease_table.show(output, leases, limit, target.control.now())
+    else:
+        output.lines(["No shared lease is held or waited for."])
 
 
 def _finding(finding: Finding) -> str:

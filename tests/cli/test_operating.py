@@ -8,11 +8,14 @@ from types import SimpleNamespace
 from zoneinfo import ZoneInfo
 
 import pytest
+from msgspec.structs import replace
 
 from dramatiq_recurring import current_pass
 from dramatiq_recurring.backends.base import Write
+from dramatiq_recurring.backends.store import Apply
 from dramatiq_recurring.operations import control, times
-from dramatiq_recurring.rules.records import chain_key
+from dramatiq_recurring.rules.records import Hold, chain_key
+from dramatiq_recurring.rules.units import SECOND, from_datetime
 
 from .conftest import HOSTILE, HOSTILE_SHOWN, assert_error, without_colour
 
@@ -232,3 +235,41 @@ def test_a_clash_between_two_apps_needs_a_person(make_site):
     assert (result.code, report["healthy"]) == (1, False)
     assert [finding["kind"] for finding in report["findings"] if finding["needs_person"]] == ["clash"]
     assert "Problem: Two apps declare" in result.out and "Problem: Two apps declare" in site.run("status").out
+
+
+def test_status_says_what_holds_a_lease_and_how_many_wait(site):
+    seen = []
+
+    def refund(shop, first=False):
+        if first:
+            for _ in range(5):
+                waiter.send(shop)
+            site.advance("3s")
+            seen.extend([site.run("status").out, site.run("status", "--leases").out, site.json("status", "--leases")])
+
+    apps = [site.app(), site.app()]
+    holder, waiter = (
+        app.actor(refund, actor_name="refund", queue_name=queue, singleton="shop:{shop}")
+        for app, queue in zip(apps, ("one", "two"), strict=True)
+    )
+    for app, queue in zip(apps, ("one", "two"), strict=True):
+        site.boot(app, queues=[queue])
+    holder.send(HOSTILE, first=True)
+    site.advance("1m")
+    *texts, [lease] = seen
+    for text in texts:
+        assert re.search(r"shop:.*red.* 1 of 1 +about 5\n  refund on ", text)
+        assert text.replace("\n", "").isprintable()
+    assert (lease["waiting"], [each["actor"] for each in lease["holders"]]) == (5, ["refund"])
+    assert site.run("status", "--leases").out == "No shared lease is held or waited for.\n"
+
+
+def test_a_silent_holder_is_named_with_when_it_is_replaced(make_site):
+    site = make_site(offset=timedelta(0))
+    then = from_datetime(datetime.now(UTC)) - 30 * SECOND
+    hold = Hold("w", 1, "sweep", then, then, 10 * SECOND, then + 120 * SECOND, then + 300 * SECOND, silent_at=then)
+    site.control.store.update([Apply(chain_key("sweep"), lambda record, now: replace(record, hold=hold))])
+    result = site.run("check")
+    assert result.code == 1
+    assert re.match(r"sweep: silent holder: w .* stopped renewing its lease; it is replaced in \d+s", result.out)
+    assert "! silent holder" in site.run("status").out
