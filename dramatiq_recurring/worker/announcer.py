@@ -96,9 +96,9 @@ class Announcer:
             joining = known is None or self._digest not in known.manifests
             manifest, self._since = self._manifest if joining else None, self._since or now
             edits.append(_Announce(store, self._digest, self._since, manifest, fleet.forgotten(known, now)))
-        waited, self._waited = self._waited, self._waiting()
-        stale = abs(now - self._described_at) >= (_REFRESH if announcing else _REFRESH_ALONE)
-        if describing := stale or waited != self._waited:
+        waiting, age = self._waiting(), abs(now - self._described_at)
+        if describing := age >= (SECOND if waiting != self._waited else _REFRESH if announcing else _REFRESH_ALONE):
+            self._waited = waiting
             edits.append(Apply(self._key, self._describe))
         store.update(edits)
         if describing:

@@ -257,6 +257,6 @@ def test_a_run_of_brief_messages_shares_a_claim_and_each_has_a_higher_token(quic
     monkeypatch.setattr(world.backend, "commit", lambda *args: commits.append(args) or commit(*args))
     for _ in range(30):
         job.send()
-    world.advance("100ms")
+    world.advance("2s")
     assert len(tokens) == 30 and tokens == sorted(set(tokens))
     assert len(commits) < 10 and world.control.leases() == []
