@@ -79,7 +79,9 @@ def choose(
         return START, chosen
     waiter = Waiter(name, since, now + patience)
     for slot, (record, lease) in enumerate(zip(records, lease_of, strict=True)):
-        # Behind a run, keeping a place on any other lease could hold up that very run.
-        wanted = lease in in_a_run if in_a_run else lease in blocked or leases.is_waiting(record, name)
+        if in_a_run:  # Keeping a place on any other lease could hold up that very run.
+            wanted = lease in in_a_run
+        else:  # Nor on a later lease: whoever it waits for may be in line for that one, and not asking.
+            wanted = lease == blocked[0] or (lease < blocked[0] and leases.is_waiting(record, name))
         records[slot] = leases.join(record, waiter, now) if wanted else leases.leave(record, name, now)
     return Answer(Verdict.WAIT, (in_a_run or blocked)[0], place, since), []

@@ -10,8 +10,8 @@ only after `LONGEST`, unless its holder is proved absent. Even then it lasts for
 A holder that can't renew stops after four fifths of that. A `lease_ttl` that the user gave simply expires.
 
 Whoever finds a lease taken leaves its name and the time in the record, and keeps that entry alive by asking again.
-A free lease goes to the oldest entry. Age is the same on every lease that a waiter needs, so two can't wait on each
-other.
+A free lease goes to the oldest entry. All take their leases in one order, and none keeps a place past the first that
+is in its way, so two can't wait on each other.
 """
 
 from __future__ import annotations

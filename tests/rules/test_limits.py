@@ -5,9 +5,12 @@ from collections import Counter
 import pytest
 from dramatiq.results import Results
 from dramatiq.results.backends import StubBackend
+from msgspec.structs import replace
 
 from dramatiq_recurring import DeclarationError, current_pass
-from dramatiq_recurring.rules.records import LEASE_PREFIX
+from dramatiq_recurring.rules import claims
+from dramatiq_recurring.rules.records import BLANK, LEASE_PREFIX, Waiter
+from dramatiq_recurring.rules.units import SECOND
 
 
 class Meter:
@@ -162,6 +165,15 @@ def test_a_limit_for_each_key_combines_with_a_singleton(world):
     world.advance("10m")
     assert len(meter.done) == 5
     assert meter.most == {"A": 2, "B": 1, "a1": 1, "a2": 1, "a3": 1, "b1": 1}
+
+
+def test_a_message_that_waits_for_its_key_keeps_no_place_on_the_limit():
+    """The key's oldest waiter is in line behind `other` in its own process, so it can't ask until `other` has run."""
+    oldest, ours = Waiter("oldest", 0, 9 * SECOND), Waiter("ours", SECOND, 9 * SECOND)
+    records = [replace(BLANK, waiters=(oldest,)), replace(BLANK, waiters=(ours,))]
+    answer, _ = claims.choose(records, [1, 1], "ours", None, 2 * SECOND, 2 * SECOND)
+    assert (answer.verdict, answer.lease) == (claims.Verdict.WAIT, 0)
+    assert claims.choose([BLANK, records[1]], [1, 1], "other", None, 3 * SECOND, SECOND) == (claims.START, [0, 1])
 
 
 def test_a_changed_limit_never_exceeds_the_larger(quick_world):
