@@ -68,7 +68,8 @@ class StallChecker:
             lines = [f"{late.chain} was {stall:.1f} s late, with a lease of {lease:.0f} s", *holders[-3:], late]
             around = [f for f in self._outages.faults if f.end > due - chain.period and f.start < late.start]
             trace = "\n    ".join(map(str, [*lines, *around]))
-            self._verdict.slow_recoveries.append(SlowRecovery(excess, self._cause(faults, due, late, lease), trace))
+            cause = self._cause(holders, faults, due, late, lease)
+            self._verdict.slow_recoveries.append(SlowRecovery(excess, cause, trace))
 
     def _holders(self, late: Run, since: float) -> list[Run]:
         """Who had each of its leases from `since` on."""
@@ -94,25 +95,17 @@ class StallChecker:
                 faults.update(outages.felt_by(one.process, SILENT | {e.KILL}, start, end + SLACK))
         return list(faults)
 
-    def _cause(self, faults: list[Fault], due: float, late: Run, lease: float) -> str:
-        restarts = self._outages.felt_by(None, DOWN, due - LONGEST_LEASE, late.start)
-        # A process may die holding a claim of which it noted nothing, so any death counts.
-        deaths = [f.end for f in self._outages.faults if f.kind in (e.KILL, e.TERMINATE) and f.start < late.start]
-        unproven = [
-            (min(death, restart.start), min(death, restart.start) + LONGEST_LEASE)
-            for restart in restarts
-            for death in deaths
-            if restart.start - lease - SLACK < death and not self._outlived(death, restart)
-        ]
+    def _cause(self, holders: list[Run], faults: list[Fault], due: float, late: Run, lease: float) -> str:
+        outages = self._outages
         costs = [(start, end + lease + SLACK) for start, end in [*spans_of(faults), *self._no_worker]]
         if _uncovered(costs, due, late.start) <= SLACK:
             return SEVERAL
-        return UNPROVEN if _uncovered(costs + unproven, due, late.start) <= SLACK else UNTRACED
-
-    def _outlived(self, death: float, restart: Fault) -> bool:
-        """Whether the process that died then had been in touch with the backend since the restart."""
-        process = next(f.process for f in self._outages.faults if f.end == death and f.kind in (e.KILL, e.TERMINATE))
-        return self._outages.had_a_chance(process, restart.end, death)
+        for one in holders:
+            died = outages.died(one.process)
+            for restart in outages.felt_by(None, DOWN, one.start, min(died + lease + SLACK, late.start)):
+                if died < late.start and not outages.had_a_chance(one.process, min(one.end, restart.end), died):
+                    costs.append((one.start, min(died, restart.end + SLACK) + LONGEST_LEASE))
+        return UNPROVEN if _uncovered(costs, due, late.start) <= SLACK else UNTRACED
 
     def _times_with_no_worker(self) -> list[Span]:
         faults, kinds = self._outages.faults, STOPPED | UNLINKED | {e.TERMINATE, e.REPLACEMENT}
