@@ -24,6 +24,7 @@ PREFIX = "dramatiq_recurring."
 _CHAIN, _ACTOR, _OUTCOME = PREFIX + "chain", PREFIX + "actor", PREFIX + "outcome"
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400)
 _ROOT = Context()
+_PLACEHOLDERS = ("ProxyTracerProvider", "_ProxyMeterProvider")
 #: Seconds that shutdown waits for the collector.
 _FLUSH_TIMEOUT = 5.0
 
@@ -58,6 +59,16 @@ _incidents = _meter.create_counter(PREFIX + "incidents", "{incident}", "Rare eve
 watchers: list[Callable[[], tuple[int, Iterable[Chain]]]] = []
 #: The stores of those workers, through which the gauges learn of run-time chains.
 stores: list[Store] = []
+
+
+#: Whether the app has set up tracing or metrics, as last looked. Even the API's empty calls cost a twentieth of a pass.
+installed = False
+
+
+def look_for_providers() -> None:
+    global installed
+    providers = () if installed else (trace.get_tracer_provider(), metrics.get_meter_provider())
+    installed = installed or any(type(each).__name__ not in _PLACEHOLDERS for each in providers)
 
 
 def _labels(label: str, actor: str) -> dict[str, str]:

@@ -18,10 +18,10 @@ class Edit:
     #: Whether to read the records first. That saves a call when another process has probably written them.
     reread = False
 
-    def __init__(self, keys: Sequence[str], seen: Sequence[Snapshot] | None = None) -> None:
+    def __init__(self, keys: Sequence[str]) -> None:
         self.keys = keys
         #: Once the edit is done, the records as they now are.
-        self.seen = seen
+        self.seen: Sequence[Snapshot] | None = None
 
     def decide(self, records: list[Record], now: int) -> Sequence[Record]:
         """Give the records as they should be; those given back unchanged are not written.

@@ -163,7 +163,7 @@ class Store:
     def _attempt(self, edits: Sequence[Edit], cached: bool) -> list[Edit]:
         """Read, decide and commit once. Gives the edits that are not done."""
         run = self.continuity.server.run
-        copies = [edit.seen or self._cache.get(edit.keys) if cached and not edit.reread else None for edit in edits]
+        copies = [self._cache.get(edit.keys) if cached and not edit.reread else None for edit in edits]
         found, busy = self._read_for([edit for edit, copy in zip(edits, copies, strict=True) if copy is None])
         now, version, size = self.clock.now(), os.urandom(8).hex(), 0
         changes: list[_Change] = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from dramatiq import Actor, Broker
@@ -122,6 +122,7 @@ class Plan:
         self.queues = {actor.queue_name for actor in self.actors.values()}
         self.specs: dict[str, Spec] = {}
         self._policies = policies
+        self._stored_policy = lru_cache(maxsize=4096)(self._build_stored_policy)
         self._steps: dict[tuple[str, str], Policy] = {}
         #: For each actor whose ordinary messages need leases: how they run, and the chains whose leases they take.
         self.gated: dict[str, tuple[Policy, tuple[Need, ...]]] = {}
@@ -172,8 +173,9 @@ class Plan:
         """None if this app can't run that pass. `stored_options` is None unless the chain was made at run time."""
         if stored_options is None:
             return self._steps.get((chain, actor))
-        if actor not in self.actors:
-            return None
+        return self._stored_policy(actor, stored_options) if actor in self.actors else None
+
+    def _build_stored_policy(self, actor: str, stored_options: str) -> Policy:
         options = json.loads(stored_options) if stored_options else {}
         return self._policies.of_chain(actor, self._policies.overridden(actor, options))
 

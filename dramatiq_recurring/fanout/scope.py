@@ -9,24 +9,24 @@ from contextvars import ContextVar
 from typing import Any
 
 from dramatiq.middleware import Interrupt
+from msgspec import Struct, field
 
 DEFAULT_FAN_OUT_LIMIT = 8
 
 
-class Scope:
+class Scope(Struct, eq=False):
     """The run of one message. The middleware opens it before the actor's body and closes it afterwards."""
 
-    def __init__(self, fan_out_limit: int | None = None) -> None:
-        #: None unless the actor or the fleet sets one.
-        self.fan_out_limit = fan_out_limit
-        #: The interrupt sent to the body, once the lease is lost or the pass is cancelled.
-        self.interrupt: type[BaseException] | None = None
-        #: Items done, and their total if it is known. A pass carries this to the backend about once a second.
-        self.progress: tuple[int, int | None] | None = None
-        #: Made by the first fan-out, so that a message with none pays nothing.
-        self.shared: dict[str, Any] = {}
-        #: Each stops one unfinished fan-out, waits for its items in flight, and may be called twice.
-        self.closers: list[Callable[[], None]] = []
+    #: None unless the actor or the fleet sets one.
+    fan_out_limit: int | None = None
+    #: The interrupt sent to the body, once the lease is lost or the pass is cancelled.
+    interrupt: type[BaseException] | None = None
+    #: Items done, and their total if it is known. A pass carries this to the backend about once a second.
+    progress: tuple[int, int | None] | None = None
+    #: Filled by the first fan-out, so that a message with none pays nothing.
+    shared: dict[str, Any] = field(default_factory=dict)
+    #: Each stops one unfinished fan-out, waits for its items in flight, and may be called twice.
+    closers: list[Callable[[], None]] = field(default_factory=list)
 
     def close(self) -> None:
         """Return only when no item of any fan-out is running."""

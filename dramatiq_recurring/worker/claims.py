@@ -30,11 +30,13 @@ class Claim(Edit):
     before: Sequence[Record] = ()
 
     def __init__(self, context: Context, local: LocalPass, lead: int, patience: int) -> None:
-        keys, self._sizes = ([local.name], [1]) if local.wakeup else ([], [])
+        # Tuples of text, unlike lists, are left alone by the garbage collector.
+        keys: tuple[str, ...] = (local.name,) if local.wakeup else ()
+        self._sizes: tuple[int, ...] = (1,) * len(keys)
         for need in local.needs:
             slots = need.slots(local.number * leases.MOST_SLOTS)
-            keys += slots
-            self._sizes.append(len(slots))
+            keys += tuple(slots)
+            self._sizes += (len(slots),)
         super().__init__(keys)
         self.reread = local.message is not None or local.answer.verdict is Verdict.WAIT
         self.local, self.ticket = local, next(_tickets)

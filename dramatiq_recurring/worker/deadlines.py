@@ -44,6 +44,7 @@ class Deadlines:
     def renew(self) -> int:
         """A renewal that fails is tried again, until `guard` gives up on it. One that is refused stops the pass."""
         context = self._context
+        telemetry.look_for_providers()
         if context.floor is not None:
             context.keep_presence()
         now = self._clock.now()

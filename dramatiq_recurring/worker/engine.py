@@ -59,6 +59,7 @@ class Engine:
         ]
         self._threads: list[threading.Thread] = []
         self._closing = False
+        telemetry.look_for_providers()
         retries.divert(context.broker)
         # Any actor may be given a chain at run time, or be called directly from another's pass.
         for actor in context.plan.actors.values():

@@ -98,9 +98,9 @@ class Lifecycle:
         local.state = State.RUNNING
         current_scope.set(local)
         # An ordinary singleton stays in its sender's trace.
-        if local.recurring:
+        if telemetry.installed and local.recurring:
             self._open_span(local)
-        if local.needs:
+        if local.needs and telemetry.installed:
             telemetry.waited(local.actor, local.needs[0].label, max(local.started - local.due, 0))
         return True
 
@@ -124,7 +124,8 @@ class Lifecycle:
         """End this thread's pass. A stray interrupt on the way leaves the rest to a second call."""
         if local.state is not State.RUNNING:
             return
-        local.close()
+        if local.closers:
+            local.close()
         outcome, error, now = local.outcome or Outcome.SKIPPED, local.error, self._clock.now()
         if (local.interrupt is LeaseLost and outcome is not Outcome.SUCCEEDED) or isinstance(error, Shutdown):
             outcome = Outcome.LOST
@@ -135,7 +136,8 @@ class Lifecycle:
             self._finish(local, ending, self._shares(local, now))
         current_scope.set(None)
         local.error = local.message = None
-        telemetry.end_pass(local.span, outcome, error)
+        if local.trace:
+            telemetry.end_pass(local.span, outcome, error)
         if local.interrupt is LeaseLost:
             telemetry.lease_lost(local.policy.label, local.actor)
             logger.warning("A pass of %r could not keep its lease, and was interrupted.", local.title)
@@ -201,6 +203,6 @@ class Lifecycle:
             return self._context.report_unreadable(*finish.unreadable)
         if successor is not None:
             self._sender.deliver(successor, local, shared=finish.share)
-        if finish.recorded is not None and finish.recorded.last is not None:
+        if telemetry.installed and finish.recorded is not None and finish.recorded.last is not None:
             telemetry.recorded(finish.recorded, finish.recorded.last)
         return None

@@ -6,9 +6,10 @@ import itertools
 import threading
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from dramatiq.broker import MessageProxy
+from msgspec import field
 from msgspec.structs import replace
 from opentelemetry.trace import INVALID_SPAN, Span
 
@@ -18,7 +19,7 @@ from ..fanout.scope import Scope
 from ..rules import chains, claims
 from ..rules.frozen import Frozen
 from ..rules.leases import Need, Term
-from ..rules.records import CHAIN_PREFIX, Chain, Hold, Outcome, Record, Run
+from ..rules.records import CHAIN_PREFIX, Chain, Hold, Outcome, Record, Run, StepState
 from .context import Context
 
 _numbers = itertools.count(1)
@@ -70,68 +71,73 @@ class Interruptible(Protocol):
     def interrupt(self, exception: type[BaseException]) -> None: ...
 
 
-class LocalPass(Scope):
-    """A successor or a sent message, from its arrival until its outcome is recorded.
+_UNSET: Any = None
 
-    Defaults live on the class, since most passes change few of them.
-    """
 
-    state = State.WAITING
+class LocalPass(Scope, kw_only=True, eq=False):
+    """A successor or a sent message, from its arrival until its outcome is recorded."""
+
+    policy: Policy
+    #: Its chain's key, or else anything unique.
+    name: str
+    #: Its leases, but for a successor's own.
+    needs: tuple[Need, ...]
+    due: int
+    wakeup: Wakeup | None = None
     #: JSON of a chain's arguments.
-    arguments = ""
+    arguments: str = ""
     delivery: Delivery | None = None
     #: Before it runs, the successor as the broker delivered it, if it did. Other middleware may have added to it.
     message: MessageProxy | None = None
+    state: State = State.WAITING
 
-    # Its place in the run queue: the time of its timer, how many of its lines it is first in, and the one that it
-    # is standing in.
+    # What the run queue goes by. The number breaks ties, and the identity tells two successors apart.
+    number: int = field(default_factory=_numbers.__next__)
+    actor: str = ""
+    priority: int = 0
+    identity: object = None
+    # Its place there: the time of its timer, how many of its lines it is first in, and the one that it stands in.
     timer: int | None = None
-    fronts = 0
+    fronts: int = 0
     line: str | None = None
-    ready = asking = has_thread = False
-    ready_at = 0
-    answer = claims.UNKNOWN
+    ready: bool = False
+    ready_at: int = 0
+    asking: bool = False
+    has_thread: bool = False
+    answer: claims.Answer = claims.UNKNOWN
 
     # From its claim on.
-    context: Context
+    context: Context = _UNSET
     #: The keys that it holds, and their records as last confirmed.
     keys: Sequence[str] = ()
     records: Sequence[Record] = ()
-    hold: Hold
-    term: Term
-    token = 0
+    hold: Hold = _UNSET
+    term: Term = _UNSET
+    token: int = 0
     chain: Chain | None = None
     #: None for a message that someone sent.
     run: Run | None = None
-    step_state = chains.NO_STATE
+    step_state: StepState = chains.NO_STATE
 
     # While it runs.
     thread: threading.Thread | None = None
     body: Interruptible | None = None
-    started = 0
+    started: int = 0
     span: Span = INVALID_SPAN
-    trace = run_trace = ""
+    trace: str = ""
+    run_trace: str = ""
     outcome: Outcome | None = None
     error: BaseException | None = None
     retry_in: int | None = None
     next_in: int | None = None
-    warned = False
+    warned: bool = False
     #: Ends the pass, from its own thread.
     end: Callable[[LocalPass], None] | None = None
 
-    def __init__(
-        self, policy: Policy, name: str, needs: tuple[Need, ...], due: int, wakeup: Wakeup | None = None
-    ) -> None:
-        """`name` is its chain's key, or else anything unique. `needs` are its leases, but for a successor's own."""
-        super().__init__(policy.fan_out_limit)
-        self.policy, self.name, self.needs, self.due, self.wakeup = policy, name, needs, due, wakeup
-        self.actor: str = policy.actor.actor_name
-        self.priority: int = policy.actor.priority
-        #: Breaks ties, first come first served.
-        self.number = next(_numbers)
-        self.identity: object = (name, due, self.actor) if wakeup else self.number
-        #: Whether it may be claimed ahead of its time. A shared lease would stand idle meanwhile.
-        self.may_lead = not needs and policy.make_up
+    def __post_init__(self) -> None:
+        actor = self.policy.actor
+        self.actor, self.priority, self.fan_out_limit = actor.actor_name, actor.priority, self.policy.fan_out_limit
+        self.identity = (self.name, self.due, self.actor) if self.wakeup else self.number
 
     @property
     def recurring(self) -> bool:

@@ -23,9 +23,8 @@ def of_wakeup(context: Context, wakeup: Wakeup, actor: str, arguments: str, key:
     policy = context.plan.policy(wakeup.chain, actor, wakeup.options)
     if policy is None:
         return None
-    local = LocalPass(policy, key or chain_key(wakeup.chain), needs(policy, arguments), wakeup.due, wakeup)
-    local.arguments = arguments
-    return local
+    name, leases = key or chain_key(wakeup.chain), needs(policy, arguments)
+    return LocalPass(policy=policy, name=name, needs=leases, due=wakeup.due, wakeup=wakeup, arguments=arguments)
 
 
 def needs(policy: Policy, arguments: str) -> tuple[Need, ...]:

@@ -28,7 +28,9 @@ class Process:
             actor=SimpleNamespace(actor_name=actor, priority=priority), fan_out_limit=None, make_up=True
         )
         name = f"{actor}{key}"
-        local = LocalPass(policy, name, tuple(needs), due, None if sent else Wakeup(1, name, due))
+        local = LocalPass(
+            policy=policy, name=name, needs=tuple(needs), due=due, wakeup=None if sent else Wakeup(1, name, due)
+        )
         local.delivery = Delivery(None, None, None) if sent else None
         self.queue.offer(local, self.now)
         return local

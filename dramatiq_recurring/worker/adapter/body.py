@@ -97,7 +97,8 @@ def _run(local: LocalPass, body: Callable[..., Any], args: tuple[Any, ...], kwar
         if attached is not None:
             otel_context.detach(attached)
         running_pass.reset(token)
-        local.close()
+        if local.closers:
+            local.close()
 
 
 def _to_the_end(fn: Callable[..., Awaitable[Any]]) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ import itertools
 import json
 import time
 import uuid
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -52,11 +53,8 @@ def of_successor(context: Context, wakeup: Wakeup, message: MessageProxy) -> Loc
         local.message = message
         if local.policy.limits.keyed:
             # If they are wrong or stale, the claim finds that out and sends another.
-            try:
+            with suppress(ValueError):
                 local.needs = local.policy.limits.needs(message.args, message.kwargs)
-            except ValueError:
-                return local
-            local.may_lead = False
     return local
 
 
@@ -64,7 +62,7 @@ def of_sent(context: Context, message: MessageProxy) -> LocalPass:
     """Raises `ValueError` if its arguments can't name its lease."""
     policy, chains = context.plan.gated[message.actor_name]
     needs = chains + policy.limits.needs(message.args, message.kwargs)
-    return LocalPass(policy, f"message:{message.message_id}", needs, context.clock.now())
+    return LocalPass(policy=policy, name=f"message:{message.message_id}", needs=needs, due=context.clock.now())
 
 
 class Successors:

@@ -13,6 +13,22 @@ from ..passes import Delivery, LocalPass
 from . import body, messages
 
 
+class _Field:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, proxy: MessageProxy, owner: type) -> Any:
+        return getattr(proxy._message, self._name)
+
+
+class _Proxy(MessageProxy):
+    """Dramatiq's finds each field only after a failed look-up, and middleware reads some twenty for each message."""
+
+
+for _name in ("options", "actor_name", "queue_name", "args", "kwargs", "message_id"):
+    setattr(_Proxy, _name, _Field(_name))
+
+
 class Processor:
     """It stands in for the consumers and the queue of a `WorkerThread` that is never started."""
 
@@ -29,7 +45,7 @@ class Processor:
 
     def run(self, local: LocalPass) -> None:
         delivery = local.delivery
-        message = delivery.message if delivery else MessageProxy(self._successors.message(local))
+        message = delivery.message if delivery else _Proxy(self._successors.message(local))
         messages.apply_policy(local, message)
         body.guard(local.policy.actor)
         self.process(message, delivery)

@@ -60,7 +60,8 @@ class RunQueue:
         """False if the same successor is here already."""
         if self.waiting.setdefault(local.identity, local) is not local:
             return False
-        at = local.due - LEAD if local.may_lead else local.due
+        # A shared lease would stand idle meanwhile, and a claim that dies unstarted must be one that is made up.
+        at = local.due if local.needs or not local.policy.make_up else local.due - LEAD
         if local.wakeup is not None:
             self.threads.expect(local.actor, local.due)
             if hold_back and at < now + HOLD_BACK // 2 and self._sharing.hold_back(now):
@@ -117,7 +118,7 @@ class RunQueue:
     def tick(self, now: int) -> list[LocalPass]:
         """Move on whatever has fallen due. Gives the claims that found no thread in time, to be given back."""
         for local in self._timers.due(now, LEAD // 2):
-            self._arm(local, now, now)
+            self._join(local, now)
         self._release_early(now)
         return self._unclaim(lambda local, _: local.hold.started + SLOW <= now)
 
@@ -227,12 +228,14 @@ class RunQueue:
         if at > now:
             return self._timers.set(local, at)
         self._timers.cancel(local)
+        return self._join(local, now)
+
+    def _join(self, local: LocalPass, now: int) -> None:
         self._make_ready(self.lines.join(local) if local.needs else (local,), now)
         if local.line is not None:
             self._block(local, local.line)
         elif not local.ready:
             self._forget(local, now)
-        return None
 
     def _make_ready(self, passes: Iterable[LocalPass], now: int) -> None:
         for local in passes:
