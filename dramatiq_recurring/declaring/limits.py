@@ -61,11 +61,14 @@ class Limits:
         if not self.keyed:
             return self.fixed
         try:
-            bound = self._signature.bind(*args, **kwargs)
+            bound = self._signature.bind_partial(*args, **kwargs)
         except TypeError as error:
             raise ValueError(f"The arguments don't fit the actor, so its lease has no name: {error}.") from None
         bound.apply_defaults()
-        return tuple([limit.need(bound.arguments) for limit in self._limits])
+        try:
+            return tuple([limit.need(bound.arguments) for limit in self._limits])
+        except KeyError as error:
+            raise ValueError(f"Its lease has no name, since it is missing a required argument: {error}.") from None
 
     def _check(self, actor: str) -> None:
         named = [p.name for p in self._signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]

@@ -48,9 +48,9 @@ class Need(NamedTuple):
     limit: int = 1
     label: str = ""
 
-    def slots(self, start: int) -> list[str]:
+    def slots(self, page: int) -> list[str]:
         """The keys to try. The first slot is the lease's own key, so a changed limit counts the same holders."""
-        numbers = range(self.limit) if self.limit <= MOST_SLOTS else range(start, start + MOST_SLOTS)
+        numbers = range(self.limit) if self.limit <= MOST_SLOTS else range(page * MOST_SLOTS, (page + 1) * MOST_SLOTS)
         return [f"{self.key}/{number % self.limit}" if number % self.limit else self.key for number in numbers]
 
 

@@ -11,6 +11,7 @@ from ..backends.store import Edit
 from ..rules import chains, claims, leases
 from ..rules.claims import Answer, Verdict
 from ..rules.records import Hold, Record, Run
+from ..rules.units import SECOND
 from . import successors, takeover
 from .context import Context
 from .passes import LocalPass
@@ -34,7 +35,7 @@ class Claim(Edit):
         keys: tuple[str, ...] = (local.name,) if local.wakeup else ()
         self._sizes: tuple[int, ...] = (1,) * len(keys)
         for need in local.needs:
-            slots = need.slots(local.number * leases.MOST_SLOTS)
+            slots = need.slots(local.number + context.clock.now() // SECOND)
             keys += tuple(slots)
             self._sizes += (len(slots),)
         super().__init__(keys)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable
+from typing import Protocol
 
 from ..rules.units import MILLISECOND, SECOND
 from .context import Context
@@ -24,9 +24,10 @@ _STREAM = 25
 class OrdinaryMessages(Protocol):
     """Dramatiq's own queue of messages that wait for a thread."""
 
-    def peek(self) -> Ordinary | None: ...
+    def waiting(self) -> Iterable[Ordinary]:
+        """In order. It is false if there are none."""
 
-    def pop(self) -> Any: ...
+    def remove(self, item: object) -> None: ...
 
 
 class Dispatcher:
@@ -52,31 +53,32 @@ class Dispatcher:
                 self._changed.notify()
             return True
 
-    def take(self, timeout: float, ordinary: OrdinaryMessages) -> LocalPass | list[LocalPass] | tuple[str, Any] | None:
-        """A pass to run, a batch to claim, or an ordinary message's actor and item. Waits up to `timeout` seconds."""
+    def take(self, timeout: float, ordinary: OrdinaryMessages) -> LocalPass | list[LocalPass] | Ordinary | None:
+        """A pass to run, a batch to claim, or an ordinary message. Waits up to `timeout` seconds."""
         queue = self.queue
         with self._changed:
             now = self._clock.now()
             # Counted before looking, since `notify` reads the count without the lock.
             self._idle += 1
             try:
-                work = None if self._context.stopping else queue.next(now, ordinary.peek())
+                work = None if self._context.stopping else queue.next(now, ordinary.waiting())
                 if work is None and timeout:
                     count, first = queue.early()
                     if first is not None and count <= _STREAM:
                         # It wakes for an early claim by itself, sooner than if it were told.
                         timeout = min(timeout, (first - now) / SECOND)
                     self._changed.wait(timeout)
-                    work = None if self._context.stopping else queue.next(self._clock.now(), ordinary.peek())
+                    work = None if self._context.stopping else queue.next(self._clock.now(), ordinary.waiting())
             finally:
                 self._idle -= 1
             self._asked_at = self._clock.monotonic()
             if work is None or isinstance(work, list):
                 return work
-            taken = (work.actor, ordinary.pop()) if isinstance(work, Ordinary) else work
-            if self._idle and (queue.has_work() or ordinary.peek()):
+            if isinstance(work, Ordinary):
+                ordinary.remove(work.item)
+            if self._idle and (queue.has_work() or ordinary.waiting()):
                 self._call_for_help(work.actor)
-            return taken
+            return work
 
     def notify(self) -> None:
         """An ordinary message has arrived."""
@@ -131,9 +133,9 @@ class Dispatcher:
         with self._changed:
             return self.queue.lines.longest(ROOM)
 
-    def overflow(self) -> tuple[str, list[LocalPass]]:
+    def overflow(self, source: object, room: int) -> tuple[str, list[LocalPass]]:
         with self._changed:
-            moved = self.queue.overflow(self._clock.now())
+            moved = self.queue.overflow(source, room, self._clock.now())
             self._wake()
             return moved
 

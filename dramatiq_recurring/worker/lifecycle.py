@@ -197,7 +197,7 @@ class Lifecycle:
         self._context.running.discard(local.hold.ticket)
         again = finish.ending is None and local.delivery is not None
         local.state, local.records = State.WAITING if again else State.RECORDED, ()
-        if local.needs and self._context.handoff:
+        if local.needs and local.queued:
             self._dispatcher.recorded(local, again=again)
         if finish.unreadable is not None:
             return self._context.report_unreadable(*finish.unreadable)

@@ -96,7 +96,8 @@ class LocalPass(Scope, kw_only=True, eq=False):
     actor: str = ""
     priority: int = 0
     identity: object = None
-    # Its place there: the time of its timer, how many of its lines it is first in, and the one that it stands in.
+    # Its place there, if it has one: its timer, how many of its lines it is first in, and the one that it stands in.
+    queued: bool = False
     timer: int | None = None
     fronts: int = 0
     line: str | None = None

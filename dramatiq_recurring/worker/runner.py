@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from ..rules.records import Outcome
 from .context import Context
 from .dispatcher import Dispatcher, OrdinaryMessages
 from .lifecycle import Lifecycle
 from .passes import LocalPass
-from .queue.run_queue import LEAD, POLL
+from .queue.run_queue import LEAD, POLL, Ordinary
 from .queue.threads import SLICE
 
 #: How long a lease keeps the place of a waiter that has stopped asking: several of its longest pauses.
@@ -27,11 +26,11 @@ class Runner:
         #: Counts its claims and passes, roughly.
         self.served = 0
 
-    def work(self, timeout: float, ordinary: OrdinaryMessages) -> tuple[str, Any] | None:
+    def work(self, timeout: float, ordinary: OrdinaryMessages) -> Ordinary | None:
         """Gives an ordinary message once it is its turn. Otherwise None, after a slice or `timeout` seconds."""
         monotonic, until = self._context.clock.monotonic, 0
         while (work := self._dispatcher.take(0 if until else timeout, ordinary)) is not None:
-            if isinstance(work, tuple):
+            if isinstance(work, Ordinary):
                 return work
             began = monotonic()
             until, self.served = until or began + SLICE, self.served + 1

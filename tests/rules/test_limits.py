@@ -1,5 +1,6 @@
 """A lease for each argument, and limits of more than one, on the manual clock."""
 
+import functools
 from collections import Counter
 
 import pytest
@@ -272,3 +273,17 @@ def test_a_run_of_brief_messages_shares_a_claim_and_each_has_a_higher_token(quic
     world.advance("2s")
     assert len(tokens) == 30 and tokens == sorted(set(tokens))
     assert len(commits) < 10 and world.control.leases() == []
+
+
+def test_an_argument_that_a_decorator_supplies_needs_no_value(world):
+    app, ran = world.app(), []
+
+    def sync(shop, *, db):
+        ran.append((shop, db))
+
+    job = app.actor(functools.wraps(sync)(lambda shop: sync(shop, db="injected")), singleton="shop:{shop}")
+    world.boot(app)
+    job.send("acme")
+    job.send_with_options(args=["zenith"], eta=None)
+    world.advance("1s")
+    assert ran == [("acme", "injected"), ("zenith", "injected")]

@@ -103,5 +103,5 @@ def test_a_missing_reviver_is_caught(monkeypatch):
 
 
 def test_a_run_queue_that_never_moves_a_line_on_is_caught(monkeypatch):
-    monkeypatch.setattr(Lines, "release", lambda lines, local: ([], []))
+    monkeypatch.setattr(Lines, "release", lambda lines, local: [])
     assert_caught("dead")

@@ -88,8 +88,9 @@ class Worker(Host):
     def settle(self, delivery):
         self.engine.context.broker.emit_before("ack", delivery.message)
 
-    def peek(self):
+    def waiting(self):
         """There are no ordinary messages."""
+        return ()
 
     def _boot(self):
         broker = Broker(self._world)

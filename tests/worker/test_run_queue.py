@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from dramatiq_recurring import telemetry
 from dramatiq_recurring.rules import claims
 from dramatiq_recurring.rules.leases import Need
 from dramatiq_recurring.rules.units import MILLISECOND, MINUTE, SECOND
 from dramatiq_recurring.worker import takeover
+from dramatiq_recurring.worker.adapter import messages
 from dramatiq_recurring.worker.passes import Delivery, LocalPass, State, Wakeup
 from dramatiq_recurring.worker.queue.run_queue import LEAD, ROOM, Ordinary, RunQueue
 from dramatiq_recurring.worker.queue.sharing import Sharing
@@ -35,7 +35,7 @@ class Process:
         self.queue.offer(local, self.now)
         return local
 
-    def start(self, ordinary=None):
+    def start(self, *ordinary):
         """What one free thread begins."""
         self.queue.tick(self.now)
         while isinstance(work := self.queue.next(self.now, ordinary), list):
@@ -55,10 +55,10 @@ class Process:
         self.queue.ended(work, took)
         return self.queue.recorded(work, self.now)
 
-    def run(self, count, took=SECOND, ordinary=None):
+    def run(self, count, took=SECOND, ordinary=()):
         """The names of the next few, one after another."""
         names = []
-        while len(names) < count and (work := self.start(ordinary)) is not None:
+        while len(names) < count and (work := self.start(*ordinary)) is not None:
             names.append(work.actor if isinstance(work, Ordinary) else work.name)
             self.finish(work, took)
         return names
@@ -77,14 +77,14 @@ def test_priority_comes_before_turns():
     process.offer("low", priority=10, due=NOW - MINUTE)
     process.offer("high", 1)
     process.offer("high", 2)
-    assert process.run(3, ordinary=Ordinary("lowest", 20)) == ["high1", "high2", "low"]
+    assert process.run(3, ordinary=[Ordinary("lowest", 20)]) == ["high1", "high2", "low"]
 
 
 def test_ordinary_messages_take_turns_with_passes():
     process = Process(1)
     for number in range(3):
         process.offer("tenant", number)
-    names = process.run(6, ordinary=Ordinary("email", 0))
+    names = process.run(6, ordinary=[Ordinary("email", 0)])
     assert names == ["tenant0", "email", "tenant1", "email", "tenant2", "email"]
 
 
@@ -112,12 +112,67 @@ def test_slow_actors_between_them_leave_a_thread_while_a_brief_chain_is_served()
     process.offer("sweep")
     process.run(1, took=MILLISECOND)
     process.offer("report")
-    assert process.run(2, ordinary=video) == ["report", "video"]
+    assert process.run(2, ordinary=[video]) == ["report", "video"]
     assert process.start(video) == video
     process.offer("report", 2)
     assert process.start(video) is None
     process.now += 2 * MINUTE
     assert process.start(video).name == "report2"
+
+
+def serving_a_brief_chain(threads, slow):
+    process = Process(threads)
+    process.offer("sweep")
+    process.run(1, took=MILLISECOND)
+    for actor in slow:
+        process.finish(process.start(Ordinary(actor, 0)))
+    return process
+
+
+def test_a_backlog_of_quick_messages_starves_no_slow_chain():
+    process, email = serving_a_brief_chain(2, ["report"]), Ordinary("email", 0)
+    process.finish(process.start(email), took=MILLISECOND)
+    assert process.start(email) == email
+    process.offer("report")
+    assert "report" in process.run(30, took=MILLISECOND, ordinary=[email])
+
+
+def test_a_message_that_may_not_have_the_last_thread_holds_up_no_other():
+    process, video, email = serving_a_brief_chain(2, ["video"]), Ordinary("video", 0), Ordinary("email", 0)
+    assert [process.start(video, email) for _ in range(2)] == [video, email]
+
+
+def test_a_message_that_may_not_have_the_last_thread_keeps_no_chain_from_a_free_lease():
+    process, ledger = serving_a_brief_chain(2, ["video", "refund"]), [Need("ledger")]
+    video = process.start(Ordinary("video", 0))
+    for number in range(2):
+        process.offer("refund", number, needs=ledger, sent=True)
+    process.offer("sweep", needs=ledger)
+    assert process.run(3, took=MILLISECOND) == ["sweep"]
+    process.finish(video)
+    assert process.run(3) == ["refund0", "refund1"]
+
+
+def test_a_chain_whose_key_changes_while_it_waits_leaves_no_line_stuck():
+    process, api = Process(4), Need("api")
+    for name, needs in (("busy", [api]), ("other", [Need("new")])):
+        process.offer(name, needs=needs, sent=True)
+    running = [process.start(), process.start()]
+    process.offer("sync", needs=[Need("old"), api])
+    process.offer("sync", needs=[Need("new"), api], due=NOW - 1)
+    for work in reversed(running):
+        process.finish(work)
+    process.offer("later", needs=[Need("new")], sent=True)
+    assert "later" in process.run(5)
+
+
+def test_a_consumer_with_little_prefetch_moves_its_waiting_messages_sooner():
+    process = Process(2)
+    process.taken = {"chain"}
+    waiting = [process.offer("sent", number, needs=[Need("chain")], sent=True) for number in range(3)]
+    assert process.start() is None
+    assert process.queue.overflow(None, 3, NOW) == ("", [])
+    assert process.queue.overflow(None, 2, NOW) == ("chain", waiting[1:])
 
 
 def test_a_pass_is_claimed_early_and_never_run_early():
@@ -161,11 +216,12 @@ def test_only_the_lease_that_overflows_has_its_messages_moved():
     few = [process.offer("refund", number, needs=[Need("zenith")], sent=True) for number in range(3)]
     many = [process.offer("refund", number, needs=[Need("acme")], sent=True) for number in range(ROOM)]
     assert process.start() is None
-    assert process.queue.overflow(NOW) == ("acme", many[1:])
+    assert process.queue.overflow("another consumer", ROOM, NOW) == ("", [])
+    assert process.queue.overflow(None, ROOM, NOW) == ("acme", many[1:])
     assert set(process.queue.waiting.values()) == {*few, many[0]}
 
 
-@pytest.mark.parametrize(("module", "name"), [(takeover, "has_news"), (telemetry, "start_pass")])
+@pytest.mark.parametrize(("module", "name"), [(takeover, "has_news"), (messages, "apply_policy")])
 def test_an_exception_between_a_claim_and_its_passes_stops_no_chain(world, monkeypatch, module, name):
     app, ran, faults = world.app(), [], [RuntimeError("unexpected")]
     for number in range(5):

@@ -96,8 +96,8 @@ class Brokers:
         context = self._context
         names = {
             holding_queue(policy.actor.queue_name, label): policy.actor.queue_name
-            for policy, _ in context.plan.gated.values()
-            for label in policy.limits.names
+            for policy, chains in context.plan.gated.values()
+            for label in (*policy.limits.names, *(need.label for need in chains))
             if self._backlogs.possible and context.consumes(policy.actor.queue_name)
         }
         return [partial(self._probe, name, queue) for name, queue in names.items()]

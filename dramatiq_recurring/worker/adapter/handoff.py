@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from heapq import heappop
 from queue import Empty
 from typing import Any
 
@@ -89,7 +90,6 @@ class SharedQueue:
         self._clock, self._dispatcher = engine.context.clock, engine.dispatcher
         #: For each thread that is running an ordinary message: its actor, and when it began.
         self._running: dict[int, tuple[str, int]] = {}
-        self.pop = inner.get_nowait
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
@@ -98,13 +98,24 @@ class SharedQueue:
         self._inner.put(item)
         self._dispatcher.notify()
 
-    def peek(self) -> Ordinary | None:
-        if not self._inner.queue:
-            return None
+    def waiting(self) -> Iterable[Ordinary]:
+        return self._in_order() if self._inner.queue else ()
+
+    def _in_order(self) -> Iterator[Ordinary]:
         with self._inner.mutex:
-            item = self._inner.queue[0]
-        priority, message = item if isinstance(item, tuple) else (item.priority, item.message)
-        return Ordinary(message.actor_name, priority)
+            items = self._inner.queue[:]
+        while items:
+            item = heappop(items)
+            priority, message = item if isinstance(item, tuple) else (item.priority, item.message)
+            yield Ordinary(message.actor_name, priority, item)
+
+    def remove(self, item: object) -> None:
+        with self._inner.mutex:
+            heap = self._inner.queue
+            if heap[0] is item:
+                heappop(heap)
+            else:
+                heap[:] = sorted(other for other in heap if other is not item)
 
     def get(self, timeout: float) -> Any:
         try:
@@ -115,8 +126,8 @@ class SharedQueue:
             raise Empty from None
         if work is None:
             raise Empty
-        self._running[threading.get_ident()] = work[0], self._clock.monotonic()
-        return work[1]
+        self._running[threading.get_ident()] = work.actor, self._clock.monotonic()
+        return work.item
 
     def task_done(self) -> None:
         if (running := self._running.pop(threading.get_ident(), None)) is not None:

@@ -45,21 +45,22 @@ class Intake:
     def __init__(self, engine: Engine, thread: Any, unfinished: Any) -> None:
         self._engine, self._context, self._thread, self._unfinished = engine, engine.context, thread, unfinished
         self._name: str = thread.queue_name
-        #: Set for a holding queue: the queue whose messages it holds.
-        self._home = engine.backlogs.queues.get(self._name)
+        self._holding = self._name in engine.backlogs.queues
         self._successors: list[MessageProxy] = []
         self._moves: list[tuple[Delivery, Need]] = []
-        self._moved = False
+        self._raised = False
         self._sweep_at = 0
         self._prefetch: int = thread.prefetch
         leased = any(p.limits.names and p.actor.queue_name == self._name for p, _ in self._context.plan.gated.values())
-        if self._home is not None:
+        if self._holding:
             thread.prefetch = self._prefetch = max(ROOM // 2, 2 * self._context.threads)
         elif leased and not engine.backlogs.possible:
             thread.prefetch = 2**31
         elif leased and engine.brokers.rabbitmq:
             # Its prefetch can't be changed later. It deals messages round its consumers, so none hoards them.
             thread.prefetch += ROOM
+        #: How many of its messages may wait, and still leave it some prefetch for those behind them.
+        self._room = thread.prefetch - (self._prefetch + 1) // 2 if engine.brokers.rabbitmq else ROOM
         self._handle, self._idle, self._close = thread.handle_message, thread.handle_delayed_messages, thread.close
         thread.handle_message, thread.handle_delayed_messages, thread.close = self.receive, self.step, self.close
 
@@ -67,9 +68,9 @@ class Intake:
         options = message.options
         if messages.OPTION in options:
             return self._successors.append(message)
-        moved_for = str(options.get(messages.WAITING, "")) if self._home else ""
+        moved_for = str(options.get(messages.WAITING, "")) if self._holding else ""
         gated = message.actor_name in self._context.plan.gated
-        if not moved_for and not (gated and ("eta" not in options or messages.WAITING in options)):
+        if not moved_for and not (gated and (options.get("eta") is None or messages.WAITING in options)):
             return self._handle(message)  # type: ignore[no-any-return]
         plain = MessageProxy(messages.as_sent(message)) if messages.WAITING in options else message
         vars(plain)["_true_queue"] = message.queue_name
@@ -97,9 +98,9 @@ class Intake:
         if len(self._successors) >= BATCH or not getattr(consumer, "message_cache", None):
             if self._successors:
                 self._take_successors()
-            blocked = len(engine.dispatcher.queue.blocked)
-            if self._moves or blocked or self._moved:
-                self._make_room(consumer, blocked)
+            may_move = engine.backlogs.possible and not self._holding
+            if may_move and (self._moves or self._raised or engine.dispatcher.queue.blocked):
+                self._make_room(consumer)
             if engine.brokers.rabbitmq and self._context.clock.monotonic() >= self._sweep_at:
                 self._requeue_the_oldest(consumer)
         self._idle()
@@ -114,11 +115,9 @@ class Intake:
             for message in arrived:
                 self._thread.consumer.ack(message)
 
-    def _make_room(self, consumer: Any, blocked: int) -> None:
+    def _make_room(self, consumer: Any) -> None:
         engine = self._engine
-        if not engine.backlogs.possible or self._home is not None or self._name != q_name(self._name):
-            return
-        while blocked > ROOM and (overflow := engine.dispatcher.overflow())[1]:
+        while (overflow := engine.dispatcher.overflow(self, self._room))[1]:
             key, passes = overflow
             self._moves[:0] = [(p.delivery, n) for p in passes for n in p.needs if n.key == key and p.delivery]
         moving = bool(self._moves)
@@ -128,13 +127,12 @@ class Intake:
             try:
                 with engine.brokers.batch():
                     for delivery, _ in moves:
-                        assert isinstance(delivery.source, Intake)
-                        delivery.source._thread.consumer.ack(delivery.received)
+                        consumer.ack(delivery.received)
             finally:
                 self._unfinished.done(len(moves))
         # Waiting messages don't use up the prefetch, so that those behind them are still reached.
         extra = ROOM if moving else min(len(engine.dispatcher.queue.blocked), ROOM)
-        self._moved = bool(extra)
+        self._raised = bool(extra)
         if hasattr(consumer, "prefetch"):
             consumer.prefetch = self._prefetch + extra
 

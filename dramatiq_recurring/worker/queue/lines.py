@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, OrderedDict
+from collections.abc import Callable
 
 from ..passes import LocalPass
 
 
 class _Line:
-    def __init__(self) -> None:
+    def __init__(self, key: str) -> None:
+        self.key = key
         #: Passes here that hold a slot, and the one that may ask for another.
         self.holders = 0
         self.first: LocalPass | None = None
@@ -18,8 +20,9 @@ class _Line:
         self.chain_went_last = False
 
     def side(self, local: LocalPass) -> tuple[OrderedDict[object, LocalPass], object]:
-        # A chain has one place, however many successors of it arrive.
-        return (self.chains, (local.name, local.actor)) if local.wakeup else (self.messages, local.number)
+        """A chain has one place in its first line, however many successors of it arrive."""
+        place = (local.name, local.actor) if local.wakeup and local.needs[0].key == self.key else local.number
+        return self.chains if local.wakeup else self.messages, place
 
 
 class Lines:
@@ -36,7 +39,7 @@ class Lines:
         if local.fronts == len(local.needs):
             return [local]
         key = local.needs[local.fronts].key
-        line = self._lines.get(key) or self._lines.setdefault(key, _Line())
+        line = self._lines.get(key) or self._lines.setdefault(key, _Line(key))
         side, place = line.side(local)
         if (line.first is None or line.side(line.first)[1] != place) and side.setdefault(place, local) is local:
             local.line = key
@@ -59,14 +62,28 @@ class Lines:
             self._lines[need.key].holders += 1
         return self.leave(local)
 
-    def release(self, local: LocalPass) -> tuple[list[LocalPass], list[LocalPass]]:
-        """Also gives those that were first already. Any of them that was refused should ask again now."""
-        firsts = []
+    def release(self, local: LocalPass) -> list[LocalPass]:
         for need in local.needs:
-            line = self._lines[need.key]
-            line.holders -= 1
-            firsts += [line.first] if line.first else []
-        return [following for need in local.needs for following in self._advance(need.key)], firsts
+            self._lines[need.key].holders -= 1
+        return [following for need in local.needs for following in self._advance(need.key)]
+
+    def firsts(self, local: LocalPass) -> list[LocalPass]:
+        """Those that are asking for any of the leases which this pass holds."""
+        return [first for need in local.needs if (first := self._lines[need.key].first)]
+
+    def overtake(self, first: LocalPass, allowed: Callable[[LocalPass], bool]) -> list[LocalPass] | None:
+        """Let a chain that is `allowed` go before a pass that is first in all its lines. None if none is behind it."""
+        for line in (self._lines[need.key] for need in first.needs):
+            for place, chain in line.chains.items():
+                if allowed(chain):
+                    line.chains.move_to_end(place, last=False)
+                    line.chain_went_last = False
+                    following = self.leave(first) + self.join(first)
+                    if first.line is not None:
+                        side, place = self._lines[first.line].side(first)
+                        side.move_to_end(place, last=False)
+                    return following
+        return None
 
     def take_heir(self, holder: LocalPass) -> LocalPass | None:
         """Remove the next in line, if it is a message of the same actor for the same one lease."""

@@ -32,10 +32,11 @@ ROOM = 32
 
 
 class Ordinary(NamedTuple):
-    """The next message in Dramatiq's own queue."""
+    """A message in Dramatiq's own queue."""
 
     actor: str
     priority: int
+    item: object = None
 
 
 class RunQueue:
@@ -60,6 +61,7 @@ class RunQueue:
         """False if the same successor is here already."""
         if self.waiting.setdefault(local.identity, local) is not local:
             return False
+        local.queued = True
         # A shared lease would stand idle meanwhile, and a claim that dies unstarted must be one that is made up.
         at = local.due if local.needs or not local.policy.make_up else local.due - LEAD
         if local.wakeup is not None:
@@ -109,8 +111,8 @@ class RunQueue:
 
     def recorded(self, local: LocalPass, now: int) -> None:
         """Its leases are free."""
-        following, firsts = self.lines.release(local)
-        self._make_ready(following, now)
+        firsts = self.lines.firsts(local)
+        self._make_ready(self.lines.release(local), now)
         for first in firsts:
             if first.timer is not None:
                 self._arm(first, now, now)
@@ -135,17 +137,17 @@ class RunQueue:
 
     # Decisions
 
-    def next(self, now: int, ordinary: Ordinary | None) -> LocalPass | list[LocalPass] | Ordinary | None:
-        """What the thread that asks should do: run this pass, claim these, run the ordinary message, or rest."""
+    def next(self, now: int, messages: Iterable[Ordinary]) -> LocalPass | list[LocalPass] | Ordinary | None:
+        """What the thread that asks should do: run this pass, claim these, run one of `messages`, or rest."""
         threads = self.threads
         if self._early.heap and self._early.heap[0][0] <= now:
             self._release_early(now)
         local = self._claimed.first(self._may_start, now) if self._claimed.size else None
         if local is None and self._ready.size and not self._claiming and now >= self._claim_after:
-            local = self._ready.first(self._may_start, now)
-        if ordinary is None:
+            local = self._ready.first(self._may_start, now) or self._overtaker(now)
+        if not messages:
             self._owed = 0
-        elif threads.allow(ordinary.actor, False, now) and (
+        elif (ordinary := next((each for each in messages if threads.allow(each.actor, False, now)), None)) and (
             local is None or (not local.has_thread and (ordinary.priority, -self._owed) < (local.priority, 0))
         ):
             threads.take(ordinary.actor)
@@ -157,7 +159,7 @@ class RunQueue:
             return self._pick(now)
         self._claimed.remove(local)
         self._take_thread(local)
-        if ordinary is not None:
+        if messages:
             self._owed = min(self._owed + threads.cost(local.actor) + 1, SLICE)
         return local
 
@@ -183,19 +185,40 @@ class RunQueue:
         late = {local.actor for local in self._ready.heads() if now - local.ready_at > _BATCH_WORK}
         return late | ({self._held_back.actor} if self._held_back and self._held_back.timer else set())
 
-    def overflow(self, now: int) -> tuple[str, list[LocalPass]]:
-        """If too many messages wait, the lease that keeps most of them, and those to move to its holding queue."""
+    def overflow(self, source: object, room: int, now: int) -> tuple[str, list[LocalPass]]:
+        """The lease that keeps most messages waiting, and those of them that `source` should move, if any.
+
+        It should if they are its own, and either the process or the `room` in its prefetch is full.
+        """
+        lines = Counter((local.delivery.source, key) for local, key in self.blocked.items() if local.delivery)
         if len(self.blocked) <= ROOM:
+            lines = Counter({line: count for line, count in lines.items() if line[0] is source})
+        if lines.total() <= min(room, ROOM) or (longest := max(lines, key=lines.__getitem__))[0] is not source:
             return "", []
-        [(key, _)] = Counter(self.blocked.values()).most_common(1)
+        key = longest[1]
+
+        def in_it(local: LocalPass) -> bool:
+            return local.delivery is not None and (local.delivery.source, self.blocked.get(local)) == longest
+
         # The first in line stays if it can: the lease keeps a place for it, and would stand idle until that lapsed.
-        behind = self.remove(lambda local: self.blocked.get(local) == key == local.line, now)
-        return key, behind or self.remove(lambda local: self.blocked.get(local) == key, now)
+        behind = self.remove(lambda local: in_it(local) and local.line == key, now)
+        return key, behind or self.remove(in_it, now)
 
     # Steps
 
     def _may_start(self, local: LocalPass, now: int) -> bool:
         return local.has_thread or self.threads.allow(local.actor, local.wakeup is not None, now)
+
+    def _overtaker(self, now: int) -> LocalPass | None:
+        """A pass that may not have this thread must not keep a chain that may from a free lease."""
+        for first in tuple(self._ready.heads()):
+            if (following := self.lines.overtake(first, lambda chain: self._may_start(chain, now))) is not None:
+                first.ready = False
+                self._ready.remove(first)
+                self._make_ready(following, now)
+                self._settle_in_line(first, now)
+                return self._ready.first(self._may_start, now)
+        return None
 
     def _pick(self, now: int) -> list[LocalPass]:
         """A pass for each thread that may be had, and beyond that only those that will free their thread at once."""
@@ -215,12 +238,14 @@ class RunQueue:
         return batch
 
     def _refused(self, local: LocalPass, now: int) -> None:
-        answer, own = local.answer, local.wakeup is not None
+        answer = local.answer
+        # A claim counts a successor's own lease as its first, and that has no line.
+        blocker = answer.lease - (local.wakeup is not None)
         if answer.verdict is Verdict.UNKNOWN:
             self._claim_after = now + POLL[1]
         # It keeps no place for a later lease, which others could be using meanwhile.
-        self._make_ready(self.lines.leave(local, keep=answer.lease + 1 - own), now)
-        self._block(local, local.needs[answer.lease - own].key if local.needs else "")
+        self._make_ready(self.lines.leave(local, keep=blocker + 1), now)
+        self._block(local, local.needs[blocker].key if local.needs else "")
         pause = min(max((now - answer.since) // 10, POLL[0]), POLL[1])
         self._timers.set(local, max(now + pause, min(answer.not_before, now + 5 * SECOND)))
 
@@ -232,6 +257,9 @@ class RunQueue:
 
     def _join(self, local: LocalPass, now: int) -> None:
         self._make_ready(self.lines.join(local) if local.needs else (local,), now)
+        self._settle_in_line(local, now)
+
+    def _settle_in_line(self, local: LocalPass, now: int) -> None:
         if local.line is not None:
             self._block(local, local.line)
         elif not local.ready:

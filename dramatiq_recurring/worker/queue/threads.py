@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sized
 
 from ...rules.units import MILLISECOND, MINUTE
@@ -19,8 +18,9 @@ class Threads:
     def __init__(self, count: int, actors: Sized) -> None:
         self._count, self._actors = count, actors
         self.free = count
-        self._taken: Counter[str] = Counter()
+        self._taken: dict[str, int] = {}
         self._costs: dict[str, int] = {}
+        self._chains: set[str] = set()
         self._brief_until = 0
 
     def cost(self, actor: str) -> int:
@@ -29,6 +29,7 @@ class Threads:
 
     def expect(self, actor: str, due: int) -> None:
         """A chain has come to this process. Unless it is known to be slow, keep a thread for it and its successors."""
+        self._chains.add(actor)
         if due + MINUTE > self._brief_until and self._costs.get(actor, 0) < SLOW:
             self._brief_until = due + MINUTE
 
@@ -37,22 +38,26 @@ class Threads:
             return True
         if self.free < 1:
             # The thread that asks is promised to an early claim, and will be back in time.
-            return self.cost(actor) < SLICE and not self._taken[actor]
-        if self._count == 1:
-            return True
-        if recurring and self._taken[actor] and len(self._actors) > 1:
-            # However quick they have been, a thousand tenants' passes can all hang together.
-            return False
-        cost = self._costs.get(actor)
-        return now >= self._brief_until or (not self._taken[actor] if cost is None else cost < SLOW)
+            return self.cost(actor) < SLICE and actor not in self._taken
+        return self._count == 1 or not (self._all_to_chains(actor, recurring) or self._all_to_slow(actor, now))
+
+    def _all_to_chains(self, actor: str, recurring: bool) -> bool:
+        """However quick they have been, a thousand tenants' passes can all hang together."""
+        return recurring and actor in self._taken and len(self._actors) > 1 and self._chains.issuperset(self._taken)
+
+    def _all_to_slow(self, actor: str, now: int) -> bool:
+        """An actor that hasn't finished a run yet gets the benefit of the doubt, once."""
+        slow = self._costs.get(actor, SLOW if actor in self._taken else 0) >= SLOW
+        return slow and now < self._brief_until and all(self._costs.get(other, SLOW) >= SLOW for other in self._taken)
 
     def take(self, actor: str) -> None:
         self.free -= 1
-        self._taken[actor] += 1
+        self._taken[actor] = self._taken.get(actor, 0) + 1
 
     def release(self, actor: str, took: int | None = None) -> None:
         self.free += 1
-        self._taken[actor] -= 1
+        if (left := self._taken.pop(actor) - 1) > 0:
+            self._taken[actor] = left
         if took is not None:
             # Capped, so that one long run is forgotten after a few dozen short ones.
             took = min(took, 2 * SLOW)
