@@ -26,6 +26,7 @@ from .backends.store import Store
 from .backends.writes import IDLE_LEASES
 from .declaring.options import NO_TIME_LIMIT, Duration
 from .errors import BackendError
+from .fake_passes import fake_pass
 from .middleware import get_recurring
 from .rules import chains, leases
 from .rules.units import SECOND, from_datetime, from_timedelta, to_datetime
@@ -35,7 +36,7 @@ from .worker.adapter.intake import receive_successor
 from .worker.adapter.stepped import SteppedWorker
 from .worker.engine import Engine
 
-__all__ = ["ManualClock", "ManualWorker", "disable_chains"]
+__all__ = ["ManualClock", "ManualWorker", "disable_chains", "fake_pass"]
 
 
 def disable_chains(broker: Broker | None = None) -> None:
