@@ -23,6 +23,7 @@ TRACEBACK_LIMIT = 4000
 RETRIES_KEPT = ACTIONS_KEPT = 20
 
 _LAST_ATTEMPTS, _RETRIES, _ACTIONS, _INHERITED = range(10_000_000, 50_000_000, 10_000_000)
+_OUR_MODULES = ("dramatiq.", "dramatiq_recurring.")
 _CUT = "\n[...]\n"
 #: Bytes of one exception's message, so that a huge one leaves room for the frames.
 _MESSAGE_LIMIT = 1000
@@ -41,7 +42,11 @@ def format_traceback(error: BaseException | None) -> str:
     """With its causes, and without local variables. A long one loses its middle."""
     if error is None:
         return ""
-    parts = traceback.TracebackException.from_exception(error, compact=True).format()
+    frames = error.__traceback__
+    # The frames that lead to the actor are the same every time.
+    while frames and frames.tb_next and str(frames.tb_frame.f_globals.get("__name__")).startswith(_OUR_MODULES):
+        frames = frames.tb_next
+    parts = traceback.TracebackException(type(error), error, frames, compact=True).format()
     return _both_ends("".join([_both_ends(part, _MESSAGE_LIMIT) for part in parts]), TRACEBACK_LIMIT).rstrip()
 
 

@@ -24,6 +24,7 @@ def test_a_failure_keeps_its_traceback_and_cause_outside_the_hot_record(world):
     assert failure.occurrence == night(0)
     assert "KeyError: 'missing column'" in failure.traceback
     assert failure.traceback.endswith("RuntimeError: the export failed")
+    assert "dramatiq_recurring/worker" not in failure.traceback
     assert world.control.detail("job").last_error == failure
 
 
