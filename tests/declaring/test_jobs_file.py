@@ -1,4 +1,5 @@
 import pytest
+from dramatiq.middleware import CurrentMessage
 
 from dramatiq_recurring import DeclarationError
 
@@ -91,3 +92,19 @@ def test_the_file_wins_over_the_decorator(quick_world, boot, content):
 def test_a_mistake_stops_the_boot_and_names_the_file(boot, content, complaint):
     with pytest.raises(DeclarationError, match=f"jobs.toml.*{complaint}"):
         boot(content)
+
+
+def test_message_options_from_the_file_or_a_call_are_on_each_pass(world, tmp_path):
+    (tmp_path / "jobs.toml").write_text('[actors.filed]\nschedule = "every 1h"\nmessage_options = { team = "ops" }')
+    app, seen = world.app([CurrentMessage()], config=tmp_path / "jobs.toml"), []
+
+    def note():
+        message = CurrentMessage.get_current_message()
+        seen.append((message.actor_name, message.options.get("team")))
+
+    for name in ("filed", "stored"):
+        app.actor(note, actor_name=name)
+    world.boot(app)
+    app.recurring.schedule("stored", "every 1h", message_options={"team": "billing"})
+    world.advance("90m")
+    assert sorted(seen) == [("filed", "ops")] * 2 + [("stored", "billing")] * 2

@@ -83,17 +83,18 @@ def test_wait_gives_a_sequences_worst_outcome_or_times_out(quick_world, monkeypa
 
 
 def test_a_backfill_runs_in_order_while_the_schedule_goes_on(world):
-    job = Job(world, takes="50m").boot()
+    job = Job(world, takes="5s").boot()
+    world.advance("1h 59m 48s")
     job.broken = {night(-4)}
     plan = world.control.backfill("job", night(-6), night(-1), dry_run=True)
     assert (plan.passes, world.status("job").backfill) == (5, None)
     assert world.control.backfill("job", night(-6), night(-1), by="ops") == plan
-    world.advance("10h")
+    world.advance("1m")
     assert job.ran == [night(n) for n in (-6, -5, -4, 0, -3, -2)]
     status = world.status("job")
     progress = status.backfill
     assert (progress.state, progress.done, progress.failures, progress.by) == ("finished", 5, (night(-4),), "ops")
-    assert status.last_success_at == night(0) + timedelta(minutes=30)
+    assert status.last_success_at == night(0) + timedelta(seconds=3)
     assert [past.cause for past in world.control.history("job")].count("backfill") == 5
 
 
