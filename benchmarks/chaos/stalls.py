@@ -34,6 +34,10 @@ class StallChecker:
         for one in self._passes:
             for lease in workload[one.chain].leases(one.step):
                 self._by_lease[lease].append(one)
+        self._longest: dict[str, float] = defaultdict(float)
+        for chain in workload.values():
+            for lease in (lease for step in chain.steps for lease in chain.leases(step.actor)):
+                self._longest[lease] = max(self._longest[lease], chain.lease_ttl)
         self._no_worker = self._times_with_no_worker()
 
     def check(self, began: float, calm_from: float) -> None:
@@ -59,9 +63,12 @@ class StallChecker:
         if stall <= chain.lease_ttl:
             return
         holders = self._holders(late, due - chain.period)
-        lease = max([chain.lease_ttl, *map(self._lease_of, holders)])
+        # A shared lease is as long as the longest that any of its users takes.
+        shared = [self._longest[name] for name in chain.leases(late.step)]
+        lease = max([*shared, *map(self._lease_of, holders)])
         faults = self._faults_of(holders, due - chain.period, late.start)
-        unexplained = _uncovered([*spans_of(faults), *self._no_worker], due, late.start)
+        turns = [(one.start, self._outages.end_of(one)) for one in holders]
+        unexplained = _uncovered([*spans_of(faults), *self._no_worker, *turns], due, late.start)
         if unexplained > DEAD_AFTER:
             self._verdict.convict(DEAD, f"{late.chain} stalled for {stall:.0f} s")
         if (excess := unexplained - lease) > SLACK:
@@ -78,7 +85,7 @@ class StallChecker:
             runs = self._by_lease[lease]
             first, last = (bisect_left(runs, at, key=lambda one: one.start) for at in (since, late.start))
             holders += runs[max(first - 1, 0) : last]
-        return sorted(holders, key=lambda one: one.start)
+        return sorted({id(one): one for one in holders}.values(), key=lambda one: one.start)
 
     def _lease_of(self, one: Run) -> float:
         grown = 1.25 * (self._outages.end_of(one) - one.start)
@@ -89,15 +96,15 @@ class StallChecker:
         outages = self._outages
         faults = set(outages.felt_by(None, DOWN | {e.EMPTY}, since, until))
         for one in holders:
-            for start, end in outages.silences(one.process, SILENT, one.start, outages.end_of(one) + SLACK) or [
-                (one.start, outages.end_of(one) + SLACK)
-            ]:
+            held = one.start, outages.end_of(one) + SLACK
+            for start, end in outages.silences(one.process, SILENT, *held) or [held]:
                 faults.update(outages.felt_by(one.process, SILENT | {e.KILL}, start, end + SLACK))
         return list(faults)
 
     def _cause(self, holders: list[Run], faults: list[Fault], due: float, late: Run, lease: float) -> str:
         outages = self._outages
         costs = [(start, end + lease + SLACK) for start, end in [*spans_of(faults), *self._no_worker]]
+        costs += [(one.start, outages.end_of(one)) for one in holders]
         if _uncovered(costs, due, late.start) <= SLACK:
             return SEVERAL
         for one in holders:
