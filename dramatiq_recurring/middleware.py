@@ -27,7 +27,7 @@ from .operations.control import Control
 from .operations.tenants import Tenants
 from .rules.records import Outcome
 from .schedules import ScheduleError, parse_zone
-from .worker.adapter import handoff, retries
+from .worker.adapter import enqueueing, handoff, retries
 from .worker.adapter.messages import OPTION, SCHEDULE_OPTION
 from .worker.context import Context
 from .worker.engine import Engine
@@ -269,17 +269,15 @@ class Recurring(Control, Middleware):
                 # The body never ran, or some wrapper of the app's has bypassed ours.
                 failed = exception is not None or message.failed
                 scope.outcome, scope.error = Outcome.FAILED if failed else Outcome.SUCCEEDED, exception
-            if scope.run is not None:
-                message.failed = False
-            elif isinstance(exception, LeaseLost) and not retries.installed(broker):
+            if scope.run is None and isinstance(exception, LeaseLost) and not retries.installed(broker):
                 # We cut it short, so it must not be acknowledged as though it had been done.
                 message.fail()
         elif scope is not None and scope.closers:
             scope.close()
 
     def after_skip_message(self, broker: Broker, message: MessageProxy) -> None:
-        if OPTION in message.options:
-            message.failed = False
+        if OPTION in message.options and self._engine is not None and not isinstance(current_scope.get(), LocalPass):
+            self._engine.hooks.skipped(message)
 
     def before_ack(self, broker: Broker, message: MessageProxy) -> None:
         """The first hook that runs once, whatever happened, and after any time limit has been switched off."""
@@ -296,7 +294,8 @@ class Recurring(Control, Middleware):
     def make_context(self, worker: Worker, store: Store, enabled: bool) -> Context:
         plan, hands_off = self.catalog.plan(self.broker), self.handoff and handoff.usable(worker)
         queues, threads = handoff.queues(worker), worker.worker_threads
-        return Context(self.broker, store, plan, queues, threads=threads, enabled=enabled, handoff=hands_off)
+        app = {"hooked": enqueueing.hooked(self.broker), "overridden": enqueueing.overridden(self.broker)}
+        return Context(self.broker, store, plan, queues, threads=threads, enabled=enabled, handoff=hands_off, **app)
 
     def add_engine(self, worker: object, engine: Engine) -> Engine:
         self._engine = self._engines[worker] = engine

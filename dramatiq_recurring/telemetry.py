@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from opentelemetry import metrics, trace
@@ -149,22 +149,29 @@ def _describe(span: Span, chain: str, hold: Hold, token: int, **more: Any) -> No
 
 def start_run(name: str) -> str:
     """Open the trace that a sequence's steps share. Its root ends at once, since no one process sees the whole run."""
-    span = _tracer.start_span(f"run {name}", _ROOT, attributes={_CHAIN: name})
+    span = _tracer.start_span(f"run {name}", attributes={_CHAIN: name})
     span.end()
     return dump_context(span)
+
+
+def in_run(run: str) -> AbstractContextManager[object]:
+    """Spans that the app starts within this join a sequence's run, if one is given."""
+    return trace.use_span(NonRecordingSpan(_load_context(run))) if run else nullcontext()
 
 
 def start_pass(
     chain: str, label: str, hold: Hold, token: int, lateness: int, missed: int, before: Entry | None, run: str
 ) -> Span:
-    span = _tracer.start_span(f"pass {hold.step}", _under(run), SpanKind.CONSUMER, links=_links(before))
+    """Its parent is the span of the app's own middleware, if there is one, and otherwise its sequence's run."""
+    parent = None if trace.get_current_span().get_span_context().is_valid else _under(run)
+    span = _tracer.start_span(f"pass {hold.step}", parent, SpanKind.CONSUMER, links=_links(before))
     if span.is_recording():
         _describe(span, chain, hold, token, lateness=lateness / SECOND, missed=missed)
     _lateness.record(lateness / SECOND, _labels(label, hold.step))
     return span
 
 
-def end_pass(span: Span, outcome: Outcome, error: BaseException | None) -> None:
+def end_pass(span: Span, outcome: Outcome, error: BaseException | None, at: int | None) -> None:
     if span.is_recording():
         span.set_attribute(_OUTCOME, outcome.value)
         if error is not None:
@@ -172,7 +179,7 @@ def end_pass(span: Span, outcome: Outcome, error: BaseException | None) -> None:
             span.set_attribute("error.type", type(error).__qualname__)
         if outcome in (Outcome.FAILED, Outcome.LOST):
             span.set_status(StatusCode.ERROR, type(error).__qualname__ if error else None)
-    span.end()
+    span.end(at)
 
 
 def recorded(chain: Chain, entry: Entry) -> None:

@@ -31,11 +31,15 @@ class Context:
         threads: int,
         enabled: bool,
         handoff: bool,
+        hooked: bool = False,
+        overridden: bool = False,
     ) -> None:
         self.broker, self.store, self.clock = broker, store, store.clock
         #: Replaced whenever the app declares something more.
         self.plan = plan
         self.queues, self.threads, self.enabled, self.handoff = queues, threads, enabled, handoff
+        #: Whether the app's broker has its own `enqueue`, and whether that or any hook watches what is sent.
+        self.overridden, self.watched = overridden, overridden or hooked
         self.stopping = False
         self.pace = chains.DIRECT if handoff else chains.BROKERED
         # Process ids repeat between containers, and across restarts.

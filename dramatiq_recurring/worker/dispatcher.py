@@ -31,10 +31,12 @@ class OrdinaryMessages(Protocol):
 
 
 class Dispatcher:
-    def __init__(self, context: Context, alarm: Alarm) -> None:
+    """`dropped` hears of each successor that leaves unclaimed. It is called under the lock."""
+
+    def __init__(self, context: Context, alarm: Alarm, dropped: Callable[[LocalPass], None]) -> None:
         self._context, self._clock, self._alarm = context, context.clock, alarm
         self.sharing = Sharing()
-        self.queue = RunQueue(Threads(context.threads, context.broker.actors), self.sharing)
+        self.queue = RunQueue(Threads(context.threads, context.broker.actors), self.sharing, dropped)
         self._changed = threading.Condition(threading.Lock())
         self._idle = 0
         self._asked_at = self._clock.monotonic()
@@ -43,6 +45,7 @@ class Dispatcher:
         """False for a successor that comes too late, because the worker is stopping."""
         with self._changed:
             if local.wakeup is not None and self._context.stopping:
+                self.queue.dropped(local)
                 return False
             now, had_work = self._clock.now(), self.queue.has_work()
             # Only a process that is running something else can be the cause of this chain's lateness.

@@ -40,10 +40,10 @@ class Engine:
 
         self.backlogs = Backlogs(context, consume)
         self.brokers = Brokers(context, self.backlogs)
-        self.dispatcher = Dispatcher(context, tick)
+        self.dispatcher = Dispatcher(context, tick, lambda local: self.sender.skip(local.message))
         self.deadlines = Deadlines(context, renew, guard, warn)
         self.writer = Writer(context.store, write)
-        self.sender = Sender(context, self.dispatcher, self.writer, self.brokers.send_successors, send)
+        self.sender: Sender = Sender(context, self.dispatcher, self.writer, self.brokers, send)
         self.lifecycle = Lifecycle(context, self.dispatcher, self.deadlines, self.writer, self.sender)
         self.announcer = Announcer(context, self.dispatcher.longest_lines)
         self.reviver = Reviver(context, self.announcer, self.backlogs, self.dispatcher, self.sender)

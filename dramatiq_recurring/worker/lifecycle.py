@@ -63,6 +63,10 @@ class Lifecycle:
                 for before, after in zip(claim.before, claim.seen, strict=True):
                     if takeover.has_news(before, after.record):
                         self._sender.later(partial(takeover.report, before, after.record))
+                if retry := successors.overtaken(
+                    context, claim.keys[0], claim.before[0].chain, claim.seen[0].record.chain
+                ):
+                    self._sender.give_up(retry)
                 if claim.successor is not None:
                     self._sender.deliver(claim.successor)
 
@@ -99,13 +103,13 @@ class Lifecycle:
         current_scope.set(local)
         # An ordinary singleton stays in its sender's trace.
         if telemetry.installed and local.recurring:
-            self._open_span(local)
+            local.open_span = self._open_span
         if local.needs and telemetry.installed:
             telemetry.waited(local.actor, local.needs[0].label, max(local.started - local.due, 0))
         return True
 
     def _open_span(self, local: LocalPass) -> None:
-        run, chain = local.run, local.chain
+        run, chain, local.open_span = local.run, local.chain, None
         if run is not None and chain is not None and chain.spec.sequence:
             local.run_trace = run.trace or telemetry.start_run(chain.name)
         local.span = telemetry.start_pass(
@@ -129,7 +133,9 @@ class Lifecycle:
         outcome, error, now = local.outcome or Outcome.SKIPPED, local.error, self._clock.now()
         if (local.interrupt is LeaseLost and outcome is not Outcome.SUCCEEDED) or isinstance(error, Shutdown):
             outcome = Outcome.LOST
-        retry_in = None if local.interrupt is PassCancelled else local.retry_in
+        retry_in = None if local.retry_at is None or local.interrupt is PassCancelled else max(local.retry_at - now, 0)
+        if local.open_span is not None:
+            local.open_span(local)
         described = (history.describe(error), history.format_traceback(error)) if error else ("", "")
         ending = Ending(outcome, local.started, now, described[0], retry_in, local.next_in, described[1])
         if not (self._may_hand_on(local, now) and self._dispatcher.hand_on(local, partial(self._inherit, local))):
@@ -137,7 +143,7 @@ class Lifecycle:
         current_scope.set(None)
         local.error = local.message = None
         if local.trace:
-            telemetry.end_pass(local.span, outcome, error)
+            telemetry.end_pass(local.span, outcome, error, local.span_ends)
         if local.interrupt is LeaseLost:
             telemetry.lease_lost(local.policy.label, local.actor)
             logger.warning("A pass of %r could not keep its lease, and was interrupted.", local.title)
@@ -157,7 +163,7 @@ class Lifecycle:
         del self._deadlines.passes[local]
 
     def _shares(self, local: LocalPass, now: int) -> bool:
-        if not self._context.handoff or local.needs or local.chain is None:
+        if not self._sender.keeps or local.needs or local.chain is None:
             return False
         since_due = now - max(local.ready_at, local.due)
         period = grid.period(local.chain.spec.schedule) if since_due > SLICE else None
@@ -165,7 +171,9 @@ class Lifecycle:
 
     def give_back(self, local: LocalPass) -> None:
         """Undo the claim of a pass that hasn't begun. This process is behind, so others may have its successor."""
-        self._finish(local, None, self._context.handoff)
+        if local.wakeup is not None:
+            self._sender.skip(local.message)
+        self._finish(local, None, self._sender.keeps)
 
     def abandon(self, local: LocalPass) -> None:
         """The thread of a running pass has died."""

@@ -89,6 +89,9 @@ class LocalPass(Scope, kw_only=True, eq=False):
     delivery: Delivery | None = None
     #: Before it runs, the successor as the broker delivered it, if it did. Other middleware may have added to it.
     message: MessageProxy | None = None
+    #: Which copy of the successor this is, from 1, and the options that a retry's message has.
+    copy: int = 1
+    retried: dict[str, Any] | None = None
     state: State = State.WAITING
 
     # What the run queue goes by. The number breaks ties, and the identity tells two successors apart.
@@ -124,12 +127,15 @@ class LocalPass(Scope, kw_only=True, eq=False):
     thread: threading.Thread | None = None
     body: Interruptible | None = None
     started: int = 0
+    #: Called as the body starts, so that the span is inside any that the app's middleware has opened.
+    open_span: Callable[[LocalPass], None] | None = None
     span: Span = INVALID_SPAN
+    span_ends: int | None = None
     trace: str = ""
     run_trace: str = ""
     outcome: Outcome | None = None
     error: BaseException | None = None
-    retry_in: int | None = None
+    retry_at: int | None = None
     next_in: int | None = None
     warned: bool = False
     #: Ends the pass, from its own thread.

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
+
+from dramatiq.broker import MessageProxy
 
 from ..backends.store import BATCH
 from ..fanout.scope import close_thread_connections
 from ..rules.leases import SHORTEST
 from ..rules.units import MILLISECOND, SECOND
 from . import successors
+from .adapter.brokers import Brokers
 from .context import Context
 from .dispatcher import Dispatcher
 from .loops import IDLE, Alarm
@@ -18,21 +22,18 @@ from .writer import Writer
 
 #: A Redis broker's consumers poll as seldom as once a second, so work due sooner than this may not arrive in time.
 NEAR = 1500 * MILLISECOND
+#: Calls that share a step, and so a connection to the app's database.
+_CALLS = 20
 
 
 class Sender:
-    """`enqueue` sends successors to the broker."""
-
     def __init__(
-        self,
-        context: Context,
-        dispatcher: Dispatcher,
-        writer: Writer,
-        enqueue: Callable[[Sequence[LocalPass]], None],
-        alarm: Alarm,
+        self, context: Context, dispatcher: Dispatcher, writer: Writer, brokers: Brokers, alarm: Alarm
     ) -> None:
         self._context, self._dispatcher, self._writer = context, dispatcher, writer
-        self._enqueue, self._alarm = enqueue, alarm
+        self._brokers, self._alarm = brokers, alarm
+        #: Whether a successor may stay in this process. An app's own `enqueue` must see every one.
+        self.keeps = context.handoff and not context.overridden
         self._successors: deque[LocalPass] = deque()
         self._calls: deque[Callable[[], None]] = deque()
         self._sending = False
@@ -51,6 +52,14 @@ class Sender:
             self._successors.append(local)
             self._alarm.set()
 
+    def skip(self, copy: MessageProxy | None) -> None:
+        """A successor has been dropped. If it came from the broker, the app may be waiting to hear of it."""
+        if copy is not None and self._context.watched:
+            self.later(partial(self._brokers.skip, copy))
+
+    def give_up(self, retry: LocalPass) -> None:
+        self.later(partial(self._brokers.give_up, retry))
+
     def later(self, call: Callable[[], None]) -> None:
         self._calls.append(call)
         self._alarm.set()
@@ -60,7 +69,7 @@ class Sender:
         batch = [self._successors.popleft() for _ in range(min(len(self._successors), BATCH))]
         try:
             if batch:
-                self._enqueue(batch)
+                self._brokers.send_successors(batch)
         except Exception as error:
             self._context.broker_outage.failed(error)
             for local in batch:
@@ -68,7 +77,7 @@ class Sender:
             return SECOND
         finally:
             try:
-                if self._calls:
+                for _ in range(min(len(self._calls), _CALLS)):
                     self._calls.popleft()()
             finally:
                 self._sending = False
@@ -77,7 +86,7 @@ class Sender:
         return 0 if self._successors or self._calls else IDLE
 
     def _runs_here(self, local: LocalPass) -> bool:
-        return self._context.handoff and self._context.consumes(local.policy.actor.queue_name)
+        return self.keeps and self._context.consumes(local.policy.actor.queue_name)
 
     def _stays(self, local: LocalPass, after: LocalPass | None) -> bool:
         now = self._context.clock.now()
@@ -90,4 +99,6 @@ class Sender:
     def _keep(self, local: LocalPass, *, hold_back: bool = False) -> None:
         if not (self._runs_here(local) and self._dispatcher.offer(local, hold_back=hold_back)):
             assert local.wakeup is not None
-            self._writer.submit(successors.give_up(local.wakeup))
+            # Not at once if the broker is failing, or a broker that fails fast would be asked without a pause.
+            until = 0 if self._runs_here(local) else self._context.clock.now() + SECOND
+            self._writer.submit(successors.give_up(local.wakeup, until))

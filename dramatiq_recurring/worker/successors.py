@@ -11,7 +11,8 @@ from ..declaring import payloads
 from ..declaring.policies import Policy
 from ..rules import chains
 from ..rules.leases import Need
-from ..rules.records import FORMAT_VERSION, Chain, Record, chain_key
+from ..rules.records import FORMAT_VERSION, Chain, Record, Run, chain_key
+from ..rules.units import MILLISECOND
 from .context import Context
 from .passes import LocalPass, Wakeup
 
@@ -46,9 +47,30 @@ def dispatch(
     sent, run = chains.dispatch(chain, now, pace or context.pace)
     if run is None:
         return replace(record, chain=sent), None
-    wakeup = Wakeup(FORMAT_VERSION, chain.name, run.due, stored_options(chain))
-    local = of_wakeup(context, wakeup, run.step, chain.spec.arguments, key)
+    if (local := of_run(context, chain, run, key)) is not None:
+        local.copy = sent.copies
     return replace(record, chain=sent if local else chains.unsent(chain, now)), local
+
+
+def of_run(context: Context, chain: Chain, run: Run, key: str) -> LocalPass | None:
+    wakeup = Wakeup(FORMAT_VERSION, chain.name, run.due, stored_options(chain))
+    if (local := of_wakeup(context, wakeup, run.step, chain.spec.arguments, key)) is not None:
+        local.run_trace = run.trace
+        if run.attempts > run.losses and (last := chain.last) is not None:
+            local.retried = {
+                "retries": run.attempts - run.losses,
+                "traceback": last.traceback or last.error,
+                "requeue_timestamp": last.ended // MILLISECOND,
+            }
+    return local
+
+
+def overtaken(context: Context, key: str, before: Chain | None, after: Chain | None) -> LocalPass | None:
+    """The retry that a claim has passed over, if the next occurrence came before any worker got to it."""
+    if before is None or after is None or (run := before.run) is None or not run.attempts or run.make_up:
+        return None
+    moved_on = after.run is None or after.run.occurrence != run.occurrence
+    return of_run(context, before, run, key) if moved_on else None
 
 
 def give_up(wakeup: Wakeup, until: int = 0) -> Edit:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any
@@ -65,6 +66,8 @@ def _guarded(actor: Actor[Any, Any], fn: Any) -> Callable[..., Any]:
 
 def _run(local: LocalPass, body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     local.body = interrupter = Interrupter()
+    if local.open_span is not None:
+        local.open_span(local)
     token = running_pass.set(local)
     attached = otel_context.attach(trace.set_span_in_context(local.span)) if local.trace else None
     try:
@@ -99,6 +102,8 @@ def _run(local: LocalPass, body: Callable[..., Any], args: tuple[Any, ...], kwar
         running_pass.reset(token)
         if local.closers:
             local.close()
+        if local.trace:
+            local.span_ends = time.time_ns()
 
 
 def _to_the_end(fn: Callable[..., Awaitable[Any]]) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ from dramatiq import Broker, Message
 from dramatiq.broker import MessageProxy
 from dramatiq.common import current_millis, q_name, xq_name
 
+from ... import telemetry
 from ...fanout.scope import current_scope
 from ...rules.leases import Need
 from ...rules.units import MILLISECOND
@@ -21,7 +22,7 @@ from ..backlogs import Backlogs, holding_queue
 from ..context import Context
 from ..loops import logger
 from ..passes import LocalPass
-from . import messages
+from . import enqueueing, messages, retries
 
 
 def is_a(broker: Broker, module: str, name: str) -> bool:
@@ -34,7 +35,9 @@ class Brokers:
         self._context, self._backlogs = context, backlogs
         broker: Any = context.broker
         self._broker = broker
-        self._successors = messages.Successors()
+        self._successors = messages.Successors(context)
+        # The app's own `enqueue` has seen a message that is moved, and might drop a second copy.
+        self._stock = enqueueing.stock_class(broker)
         self.redis = is_a(context.broker, "redis", "RedisBroker")
         self.rabbitmq = is_a(context.broker, "rabbitmq", "RabbitmqBroker")
         #: Within it, our own sends and acknowledgements may share a round trip.
@@ -47,15 +50,24 @@ class Brokers:
 
     def send_successors(self, batch: Sequence[LocalPass]) -> None:
         context = self._context
-        with self.batch():
+        # Within a batch, `after_enqueue` would hear of a message that may never be sent.
+        with nullcontext() if context.watched else self.batch():
             for local in batch:
                 wait = max(local.due - context.clock.now(), 0)
-                # The hand-off watches the delay queue, where even overdue work waits behind no backlog.
-                delay = wait // MILLISECOND + 1 if wait or context.handoff else None
-                self._broker.enqueue(self._successors.message(local, wait), delay=delay)
+                # The hand-off watches the delay queue, where even overdue work waits behind no backlog. But the app's
+                # own delayed messages can block that, so copies take the two queues in turn.
+                delay = wait // MILLISECOND + 1 if wait or (context.handoff and local.copy % 2) else None
+                with telemetry.in_run(local.run_trace):
+                    self._broker.enqueue(self._successors.message(local, wait), delay=delay)
                 if isinstance(inline := current_scope.get(), LocalPass) and inline.end is not None:
                     # A test broker has run it inside `enqueue`, and will never acknowledge it.
                     inline.end(inline)
+
+    def skip(self, copy: MessageProxy) -> None:
+        enqueueing.skip(self._broker, copy)
+
+    def give_up(self, retry: LocalPass) -> None:
+        retries.give_up(self._broker, self._successors.message(retry))
 
     def move(self, moves: Sequence[tuple[MessageProxy | Message[Any], Need]]) -> None:
         """Send each message to its lease's holding queue. Once this returns the broker has them all."""
@@ -135,13 +147,6 @@ class Brokers:
         if self.rabbitmq:
             quiet.confirm_delivery, quiet.state = True, threading.local()
         return quiet
-
-    @cached_property
-    def _stock(self) -> Any:
-        """The class under the app's own. Its `enqueue` has seen this message once, and might drop a second copy."""
-        ancestors = type(self._broker).__mro__
-        stock = (each for each in ancestors if each.__module__.startswith(("dramatiq.brokers.", "dramatiq_postgres.")))
-        return next(stock, ancestors[0])
 
 
 class _Pipelined:

@@ -71,6 +71,8 @@ def install(engine: Engine, worker: Worker) -> None:
 
 def adopt(engine: Engine | None, thread: Any) -> None:
     """Called on each consumer's thread, before it connects."""
+    if hasattr(thread, "post_process_message"):
+        thread.post_process_message = partial(disguise.settle, thread, thread.post_process_message)
     if isinstance(queue := getattr(thread, "work_queue", None), SharedQueue):
         name = thread.queue_name
         if name != q_name(name) and q_name(name) in queue.engine.backlogs.queues:

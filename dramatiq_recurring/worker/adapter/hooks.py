@@ -15,7 +15,6 @@ from typing import NoReturn
 from dramatiq.broker import MessageProxy
 from dramatiq.middleware import Middleware, SkipMessage, TimeLimit
 
-from ...declaring import payloads
 from ...fanout.scope import current_scope
 from ...rules.claims import Verdict
 from ...rules.records import Outcome
@@ -29,14 +28,14 @@ from ..passes import LocalPass, State
 from ..queue.run_queue import LEAD, POLL, ROOM
 from ..queue.threads import SLOW
 from ..writer import Writer
-from . import body, disguise, messages, retries
+from . import body, disguise, enqueueing, messages, retries
 from .brokers import Brokers
 
 #: Whatever goes round the broker to ask again does so after this long for each waiter ahead of it, up to the second.
 _ROUND = (200 * MILLISECOND, 5 * SECOND)
 #: Covers that wait twice over, with a reviver's and both of Dramatiq's polling loops.
 _PATIENCE = 2 * (_ROUND[1] + 3 * SECOND)
-_QUIET = "_dramatiq_recurring_quiet"
+_QUIET, _SEND = "_dramatiq_recurring_quiet", "_dramatiq_recurring_send"
 
 
 class Hooks:
@@ -67,13 +66,21 @@ class Hooks:
                 middleware.after_process_message(self._context.broker, message)
                 middleware.before_process_message(self._context.broker, message)
 
+    def skipped(self, message: MessageProxy) -> None:
+        """Middleware ahead of ours has skipped a successor. Its pass is recorded as skipped, or it would come again."""
+        # For one that is only too old, a fresh one is what the chain needs.
+        if _QUIET not in vars(message) and "age limit" not in str(message._exception):
+            self._successor(message)
+
     def before_ack(self, message: MessageProxy) -> None:
-        """Leave nothing undone that needs this message: its retry, its count, or its copy among the dead letters."""
+        """Leave nothing undone that needs this message: its move or retry, its count, or its dead letter."""
+        if (send := vars(message).pop(_SEND, None)) is not None:
+            self._persist(send)
         if (retry := retries.unsent(message)) is not None:
             self._persist(partial(self._context.broker.enqueue, retry[0], delay=retry[1]))
-        if self._backlogs.queues and (name := disguise.true_queue(message)) in self._backlogs.queues:
+        if self._backlogs.queues and (moved := disguise.moved(message))[0] in self._backlogs.queues:
             if not self._context.handoff:
-                self._backlogs.count(name, str(message.options.get(messages.WAITING)), waiting=-1)
+                self._backlogs.count(*moved, waiting=-1)
             if message.failed:
                 self._brokers.bury(message)
 
@@ -85,8 +92,7 @@ class Hooks:
         if local is not None:
             # Dramatiq's delays are whole milliseconds on another clock, so a successor may come a little early.
             if self._start(local, 2 * LEAD, _PATIENCE):
-                # They may have changed since it was sent.
-                message.args, message.kwargs = payloads.load_arguments(local.arguments, local.policy.actor)
+                message.args, message.kwargs = messages.arguments(local)
                 return local
             answer = local.answer
             if answer.verdict not in (Verdict.EARLY, Verdict.WAIT):
@@ -104,7 +110,7 @@ class Hooks:
             logger.error("The message %s is dead-lettered. %s", message.message_id, error)
             message.fail()
             self._skip(message, str(error))
-        if (queue := disguise.true_queue(message)) in self._backlogs.queues:
+        if (queue := disguise.moved(message)[0]) in self._backlogs.queues:
             if self._wait_on_this_thread(local, self._backlogs.size(queue)):
                 return local
             self._go_round(message, self._round(local))
@@ -113,7 +119,9 @@ class Hooks:
         if need is None and self._start(local, 0, POLL[1] if self._backlogs.possible else _PATIENCE):
             return local
         if self._backlogs.possible:
-            self._persist(partial(self._brokers.move, [(message, need or local.needs[local.answer.lease])]))
+            move = messages.as_sent(message), need or local.needs[local.answer.lease]
+            # Not until the app has heard that it was skipped, which must not be the last that it hears of it.
+            vars(message)[_SEND] = partial(self._brokers.move, [move])
         else:
             self._go_round(message, self._round(local))
         return None
@@ -144,7 +152,7 @@ class Hooks:
         return SECOND if unknown else min(_ROUND[0] * (local.answer.place + 1), _ROUND[1])
 
     def _go_round(self, message: MessageProxy, wait: int) -> None:
-        self._persist(partial(self._brokers.send_again, messages.as_sent(message), wait // MILLISECOND))
+        vars(message)[_SEND] = partial(self._brokers.send_again, messages.as_sent(message), wait // MILLISECOND)
 
     def _persist(self, send: Callable[[], object]) -> None:
         while True:
@@ -169,7 +177,7 @@ class Hooks:
     def _neighbours(self) -> tuple[list[Middleware], list[Middleware]]:
         """The middleware ahead of ours, and behind it."""
         stack = self._context.broker.middleware
-        ours = next(place for place, each in enumerate(stack) if messages.SCHEDULE_OPTION in each.actor_options)
+        ours = next(place for place, each in enumerate(stack) if enqueueing.is_ours(each))
         return stack[:ours], stack[ours + 1 :]
 
 

@@ -13,7 +13,6 @@ from typing import Any
 
 from dramatiq import Message
 from dramatiq.broker import MessageProxy
-from dramatiq.brokers.stub import StubBroker
 from dramatiq.common import q_name
 
 from ...backends.store import BATCH
@@ -23,7 +22,7 @@ from .. import successors
 from ..engine import Engine
 from ..passes import Delivery, LocalPass
 from ..queue.run_queue import ROOM
-from . import messages
+from . import disguise, messages
 
 #: RabbitMQ closes a channel whose message has gone unacknowledged for half an hour. This leaves it time to run too.
 _LONGEST_STAY = 10 * MINUTE
@@ -34,9 +33,9 @@ def receive_successor(engine: Engine, message: MessageProxy) -> None:
     if (wakeup := messages.read_wakeup(message)) is not None:
         local = messages.of_successor(engine.context, wakeup, message)
         if local is not None and engine.context.consumes(local.policy.actor.queue_name):
-            engine.lifecycle.offer(local)
-        else:
-            engine.writer.submit(successors.give_up(wakeup))
+            return engine.lifecycle.offer(local)
+        engine.writer.submit(successors.give_up(wakeup))
+    return engine.sender.skip(message)
 
 
 class Intake:
@@ -72,8 +71,9 @@ class Intake:
         gated = message.actor_name in self._context.plan.gated
         if not moved_for and not (gated and (options.get("eta") is None or messages.WAITING in options)):
             return self._handle(message)  # type: ignore[no-any-return]
-        plain = MessageProxy(messages.as_sent(message)) if messages.WAITING in options else message
-        vars(plain)["_true_queue"] = message.queue_name
+        plain = message
+        if messages.WAITING in options:
+            disguise.put_on(plain := MessageProxy(message._message))
         try:
             local = messages.of_sent(self._context, plain)
         except (KeyError, ValueError):
@@ -158,13 +158,8 @@ class Intake:
         self._unfinished.done()
 
     def settle(self, delivery: Delivery) -> None:
-        message, broker = delivery.message, self._context.broker
-        if isinstance(broker, StubBroker):
-            # Its `join` looks for failures only among the main queue's dead letters.
-            self._thread.consumer.dead_letters = broker.dead_letters_by_queue[message.queue_name]
-        thread = self._thread if message is delivery.received else _AsSent(self._thread, delivery.received)
         try:
-            type(self._thread).post_process_message(thread, message)
+            disguise.settle_as(self._thread, delivery.message, delivery.received)
         finally:
             self._let_go(delivery, waiting=-1)
 
@@ -188,18 +183,3 @@ class Intake:
             for delivery in deliveries:
                 self.receive(delivery.received)
         self._close()
-
-
-class _AsSent:
-    """Stands in for a consumer's thread. Hooks see a message as it was sent, and the broker as it was received."""
-
-    def __init__(self, thread: Any, received: MessageProxy) -> None:
-        self._thread, self._received = thread, received
-        self.broker, self.logger, self.consumer = thread.broker, thread.logger, self
-
-    def ack(self, message: MessageProxy) -> None:
-        self._thread.consumer.ack(self._received)
-
-    def nack(self, message: MessageProxy) -> None:
-        self._received.failed, self._received._exception = True, message._exception
-        self._thread.consumer.nack(self._received)

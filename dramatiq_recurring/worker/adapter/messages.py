@@ -12,6 +12,7 @@ import time
 import uuid
 from contextlib import suppress
 from typing import Any
+from zlib import crc32
 
 import msgspec
 from dramatiq import Message
@@ -68,16 +69,20 @@ def of_sent(context: Context, message: MessageProxy) -> LocalPass:
 class Successors:
     """Makes the messages of one process."""
 
-    def __init__(self) -> None:
-        self._prefix = str(uuid.uuid4())[:-12]
+    def __init__(self, context: Context) -> None:
+        self._prefix, self._watched = str(uuid.uuid4())[:-12], context.watched
 
     def message(self, local: LocalPass, delay: int = 0) -> Message[Any]:
         """Stamped with the time that it falls due, because `AgeLimit` would count its delay as age."""
         actor, delivered = local.policy.actor, local.message
-        args, kwargs = payloads.load_arguments(local.arguments, actor)
+        args, kwargs = arguments(local)
         if delivered is None:
             options = json.loads(local.policy.send_options) if local.policy.send_options else {}
             options[OPTION] = msgspec.to_builtins(local.wakeup)
+            if self._watched:
+                options[OPTION]["arguments"] = crc32(local.arguments.encode())
+            if local.retried:
+                options |= local.retried
             # `uuid4` gives up the GIL, which on a busy worker costs more than the rest of a pass.
             message_id = f"{self._prefix}{next(_ids):012x}"
         else:
@@ -85,6 +90,14 @@ class Successors:
             message_id = delivered.message_id
         timestamp = time.time_ns() // 1_000_000 + delay // MILLISECOND
         return Message(actor.queue_name, actor.actor_name, args, kwargs, options, message_id, timestamp)
+
+
+def arguments(local: LocalPass) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Those delivered, which the app may have added to, unless the chain's have changed since they were sent."""
+    delivered = local.message
+    if delivered is not None and delivered.options[OPTION].get("arguments") == crc32(local.arguments.encode()):
+        return delivered.args, delivered.kwargs
+    return payloads.load_arguments(local.arguments, local.policy.actor)
 
 
 def apply_policy(local: LocalPass, message: MessageProxy) -> None:
@@ -95,6 +108,8 @@ def apply_policy(local: LocalPass, message: MessageProxy) -> None:
         options.update(policy.sent_options | options)
     else:
         options.update(policy.message_options)
+        if local.run.attempts or "retries" in options:
+            options["retries"] = local.run.attempts - local.run.losses
         if policy.send_options:
             given = json.loads(policy.send_options)
             options.update({name: given[name] for name in given.keys() & policy.message_options})

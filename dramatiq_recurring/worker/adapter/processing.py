@@ -8,9 +8,10 @@ from typing import Any
 import dramatiq.worker
 from dramatiq.broker import MessageProxy
 
+from ... import telemetry
 from ..context import Context
 from ..passes import Delivery, LocalPass
-from . import body, messages
+from . import body, enqueueing, messages
 
 
 class _Field:
@@ -33,8 +34,8 @@ class Processor:
     """It stands in for the consumers and the queue of a `WorkerThread` that is never started."""
 
     def __init__(self, context: Context) -> None:
-        self._broker = context.broker
-        self._successors = messages.Successors()
+        self._broker, self._watched = context.broker, context.watched
+        self._successors = messages.Successors(context)
 
     @cached_property
     def _thread(self) -> Any:
@@ -44,8 +45,18 @@ class Processor:
         )
 
     def run(self, local: LocalPass) -> None:
-        delivery = local.delivery
-        message = delivery.message if delivery else _Proxy(self._successors.message(local))
+        if local.run is not None and local.run.trace:
+            with telemetry.in_run(local.run.trace):
+                return self._run(local)
+        return self._run(local)
+
+    def _run(self, local: LocalPass) -> None:
+        if (delivery := local.delivery) is not None:
+            message = delivery.message
+        elif self._watched and local.message is None:
+            message = _Proxy(enqueueing.through_hooks(self._broker, self._successors.message(local)))
+        else:
+            message = _Proxy(self._successors.message(local))
         messages.apply_policy(local, message)
         body.guard(local.policy.actor)
         self.process(message, delivery)
@@ -61,8 +72,9 @@ class Processor:
         if delivery := vars(message).pop("_delivery"):
             delivery.source.settle(delivery)
         else:
-            self._broker.emit_before("ack", message)
-            self._broker.emit_after("ack", message)
+            answer = "nack" if message.failed else "ack"
+            self._broker.emit_before(answer, message)
+            self._broker.emit_after(answer, message)
 
     def task_done(self) -> None:
         pass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Any
 
 from dramatiq import Broker, Message, Retry
@@ -10,11 +11,15 @@ from dramatiq.middleware import Retries, Shutdown
 
 from ...errors import LeaseLost, PassCancelled
 from ...fanout.scope import current_scope
+from ...rules import outcomes
+from ...rules.records import Outcome
 from ...rules.units import MILLISECOND
+from ..loops import logger
 from ..passes import LocalPass
-from . import messages
+from . import disguise, messages
 
 _UNSENT = "_dramatiq_recurring_retry"
+_OVERTAKEN = "its next occurrence comes first"
 
 
 class _Listener:
@@ -62,10 +67,19 @@ def divert(broker: Broker) -> None:
     """Wrap the hook of each `Retries`. Its place in the middleware then doesn't matter."""
     for middleware in broker.middleware:
         if isinstance(middleware, Retries) and "after_process_message" not in vars(middleware):
-            middleware.after_process_message = _diverted(middleware.after_process_message)  # type: ignore[method-assign]
+            middleware.after_process_message = _diverted(middleware)  # type: ignore[method-assign]
+            middleware.logger.addFilter(_is_decided)
 
 
-def _diverted(hook: Any) -> Any:
+def _is_decided(record: logging.LogRecord) -> bool:
+    """Drops the promise to retry a pass, which is for the chain to make."""
+    local = current_scope.get()
+    return not (isinstance(local, LocalPass) and local.run is not None and str(record.msg).startswith("Retrying"))
+
+
+def _diverted(middleware: Retries) -> Any:
+    hook: Any = middleware.after_process_message
+
     def after_process_message(
         broker: Broker, message: MessageProxy, *, result: object = None, exception: BaseException | None = None
     ) -> None:
@@ -78,7 +92,7 @@ def _diverted(hook: Any) -> Any:
         elif isinstance(exception, PassCancelled):
             message.fail()
         else:
-            ours = isinstance(local, LocalPass) or messages.WAITING in message.options
+            ours = isinstance(local, LocalPass) or disguise.moved(message)[0] or messages.WAITING in message.options
             hook(_Keeping(broker) if ours else broker, message, result=result, exception=exception)
 
     return after_process_message
@@ -86,12 +100,33 @@ def _diverted(hook: Any) -> Any:
 
 def _advise(hook: Any, broker: Broker, message: MessageProxy, local: LocalPass, exception: BaseException) -> None:
     """Have the hook say whether and when to retry a pass, rather than send anything."""
-    if local.run is None:
+    if local.run is None or local.chain is None:
         return
-    retried = local.policy.retried or isinstance(exception, Retry)
-    options = {"retries": local.run.attempts - local.run.losses} | ({} if retried else {"max_retries": 0})
-    # On a copy, because the hook marks a message as failed when it gives up, which would dead-letter it.
-    listener, copy = _Listener(broker), MessageProxy(message.copy(options=options))
-    hook(listener, copy, result=None, exception=exception)
-    if retried and listener.delay is not None:
-        local.retry_in = int(listener.delay * MILLISECOND)
+    retried, listener = local.policy.retried or isinstance(exception, Retry), _Listener(broker)
+    # An interrupt in another hook brings this one round a second time.
+    if "retries" in message.options:
+        message.options["retries"] = local.run.attempts - local.run.losses
+    if not retried:
+        message.options["max_retries"] = 0
+    hook(listener, message, result=None, exception=exception)
+    if listener.delay is None:
+        return
+    now, delay = local.context.clock.now(), int(listener.delay * MILLISECOND)
+    ending = outcomes.Ending(Outcome.FAILED, local.started, now, retry_in=delay)
+    if retried and (entry := outcomes.settle(local.chain, local.hold, ending).last) is not None and entry.again:
+        local.retry_at = now + delay
+        logger.info("Retrying %r in %d milliseconds.", local.title, listener.delay)
+    else:
+        scheduled = retried and local.run is local.chain.run
+        message.fail()
+        give_up(broker, message, _OVERTAKEN if scheduled else "this pass has no retries")
+
+
+def give_up(broker: Broker, message: MessageProxy | Message[Any], reason: str = _OVERTAKEN) -> None:
+    """Do as `Retries` does when they run out, for a pass that it would have retried."""
+    logger.info("A failed pass of %r is not retried: %s.", message.options[messages.OPTION]["chain"], reason)
+    options = broker.get_actor(message.actor_name).options | message.options
+    if target := options.get("on_retry_exhausted"):
+        default = next((each.max_retries for each in broker.middleware if isinstance(each, Retries)), None)
+        counts = {"retries": options["retries"] - 1, "max_retries": options.get("max_retries", default)}
+        broker.get_actor(target).send(message.asdict(), counts)

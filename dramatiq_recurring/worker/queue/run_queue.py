@@ -40,8 +40,10 @@ class Ordinary(NamedTuple):
 
 
 class RunQueue:
-    def __init__(self, threads: Threads, sharing: Sharing) -> None:
-        self.threads, self._sharing = threads, sharing
+    def __init__(
+        self, threads: Threads, sharing: Sharing, dropped: Callable[[LocalPass], None] = lambda _: None
+    ) -> None:
+        self.threads, self._sharing, self.dropped = threads, sharing, dropped
         self._timers, self._early = Timers(), Timers()
         self.lines = Lines()
         self._ready, self._claimed = Rotation(), Rotation()
@@ -60,6 +62,7 @@ class RunQueue:
     def offer(self, local: LocalPass, now: int, *, hold_back: bool = False) -> bool:
         """False if the same successor is here already."""
         if self.waiting.setdefault(local.identity, local) is not local:
+            self.dropped(local)
             return False
         local.queued = True
         # A shared lease would stand idle meanwhile, and a claim that dies unstarted must be one that is made up.
@@ -278,6 +281,8 @@ class RunQueue:
 
     def _forget(self, local: LocalPass, now: int) -> None:
         del self.waiting[local.identity]
+        if local.wakeup is not None:
+            self.dropped(local)
         self.blocked.pop(local, None)
         self._timers.cancel(local)
         if local.ready:

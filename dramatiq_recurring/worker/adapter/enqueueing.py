@@ -1,0 +1,60 @@
+"""What the app does to each message that it sends, and how a pass gets the same without crossing the broker."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from dramatiq import Broker, Message, Middleware
+from dramatiq.broker import MessageProxy
+from dramatiq.middleware import AgeLimit, ShutdownNotifications, TimeLimit
+
+from . import messages
+
+
+def _enqueuers(broker: Broker) -> list[Any]:
+    return [kind for kind in type(broker).__mro__ if "enqueue" in vars(kind) and kind is not Broker]
+
+
+def stock_class(broker: Broker) -> Any:
+    """The class whose `enqueue` does the sending, under any of the app's own."""
+    return _enqueuers(broker)[-1]
+
+
+def overridden(broker: Broker) -> bool:
+    return len(_enqueuers(broker)) > 1 or "enqueue" in vars(broker)
+
+
+def hooked(broker: Broker) -> bool:
+    """Whether any of the app's middleware has an enqueue hook."""
+    return any(
+        getattr(getattr(middleware, hook), "__func__", None) is not getattr(Middleware, hook)
+        for middleware in broker.middleware
+        for hook in ("before_enqueue", "after_enqueue")
+        if not is_ours(middleware)
+    )
+
+
+def is_ours(middleware: Middleware) -> bool:
+    return messages.SCHEDULE_OPTION in middleware.actor_options
+
+
+def through_hooks(broker: Broker, message: Message[Any]) -> Message[Any]:
+    """The message as it would arrive if it were sent now."""
+    broker.emit_before("enqueue", message, None)
+    data = message.encode()
+    broker.emit_after("enqueue", message, None)
+    return Message.decode(data)
+
+
+def skip(broker: Broker, copy: MessageProxy) -> None:
+    """Bring a copy of a successor that will never run to an end, for middleware that saw it sent."""
+    message = MessageProxy(messages.as_sent(copy))
+    message.options["store_results"] = False
+    # These would interrupt the calling thread, or fail the message.
+    stack = [m for m in broker.middleware if not isinstance(m, AgeLimit | ShutdownNotifications | TimeLimit)]
+    for hook in ("before_process_message", "after_skip_message", "before_ack", "after_ack"):
+        for middleware in stack if hook.startswith("before") else reversed(stack):
+            with suppress(Exception):
+                if not is_ours(middleware):
+                    getattr(middleware, hook)(broker, message)
