@@ -147,9 +147,14 @@ def _describe(span: Span, chain: str, hold: Hold, token: int, **more: Any) -> No
     span.set_attributes({PREFIX + name: value for name, value in (attributes | more).items()})
 
 
-def start_run(name: str) -> str:
+def opened_since(outer: Span) -> str:
+    """The span that the app's middleware has opened for a message, or empty. `outer` was current before it came."""
+    return "" if (span := trace.get_current_span()) is outer else dump_context(span)
+
+
+def start_run(name: str, parent: str) -> str:
     """Open the trace that a sequence's steps share. Its root ends at once, since no one process sees the whole run."""
-    span = _tracer.start_span(f"run {name}", attributes={_CHAIN: name})
+    span = _tracer.start_span(f"run {name}", _under(parent), attributes={_CHAIN: name})
     span.end()
     return dump_context(span)
 
@@ -160,11 +165,9 @@ def in_run(run: str) -> AbstractContextManager[object]:
 
 
 def start_pass(
-    chain: str, label: str, hold: Hold, token: int, lateness: int, missed: int, before: Entry | None, run: str
+    chain: str, label: str, hold: Hold, token: int, lateness: int, missed: int, before: Entry | None, parent: str
 ) -> Span:
-    """Its parent is the span of the app's own middleware, if there is one, and otherwise its sequence's run."""
-    parent = None if trace.get_current_span().get_span_context().is_valid else _under(run)
-    span = _tracer.start_span(f"pass {hold.step}", parent, SpanKind.CONSUMER, links=_links(before))
+    span = _tracer.start_span(f"pass {hold.step}", _under(parent), SpanKind.CONSUMER, links=_links(before))
     if span.is_recording():
         _describe(span, chain, hold, token, lateness=lateness / SECOND, missed=missed)
     _lateness.record(lateness / SECOND, _labels(label, hold.step))

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from dramatiq.middleware import Shutdown
+from opentelemetry import trace
 
 from .. import telemetry
 from ..errors import BackendError, LeaseLost, PassCancelled
@@ -103,15 +104,16 @@ class Lifecycle:
         current_scope.set(local)
         # An ordinary singleton stays in its sender's trace.
         if telemetry.installed and local.recurring:
-            local.open_span = self._open_span
+            local.open_span, local.outer_span = self._open_span, trace.get_current_span()
         if local.needs and telemetry.installed:
             telemetry.waited(local.actor, local.needs[0].label, max(local.started - local.due, 0))
         return True
 
     def _open_span(self, local: LocalPass) -> None:
         run, chain, local.open_span = local.run, local.chain, None
+        parent = telemetry.opened_since(local.outer_span)
         if run is not None and chain is not None and chain.spec.sequence:
-            local.run_trace = run.trace or telemetry.start_run(chain.name)
+            local.run_trace = run.trace or telemetry.start_run(chain.name, parent)
         local.span = telemetry.start_pass(
             local.title,
             local.policy.label,
@@ -120,7 +122,7 @@ class Lifecycle:
             max(local.started - run.due, 0) if run else 0,
             run.missed if run else 0,
             chain.last if chain else None,
-            local.run_trace,
+            parent or local.run_trace,
         )
         local.trace = telemetry.dump_context(local.span)
 

@@ -129,6 +129,7 @@ class LocalPass(Scope, kw_only=True, eq=False):
     started: int = 0
     #: Called as the body starts, so that the span is inside any that the app's middleware has opened.
     open_span: Callable[[LocalPass], None] | None = None
+    outer_span: Span = INVALID_SPAN
     span: Span = INVALID_SPAN
     span_ends: int | None = None
     trace: str = ""

@@ -12,6 +12,7 @@ from typing import Any
 from dramatiq import Broker, Middleware
 from dramatiq.broker import MessageProxy
 from dramatiq.brokers.stub import StubBroker
+from opentelemetry import trace
 
 from . import messages
 
@@ -35,6 +36,8 @@ def install(broker: Broker) -> None:
 
 class _First(Middleware):
     def before_process_message(self, broker: Broker, message: MessageProxy) -> None:
+        # Any span that is current later is one that the app opened for this message.
+        vars(message)["_outer_span"] = trace.get_current_span()
         if messages.home_queue(message.queue_name) != message.queue_name:
             put_on(message)
 

@@ -44,6 +44,8 @@ class Hooks:
     ) -> None:
         self._context, self._lifecycle, self._writer = context, lifecycle, writer
         self._backlogs, self._brokers = backlogs, brokers
+        if not context.handoff:
+            disguise.install(context.broker)
 
     def admit(self, message: MessageProxy) -> None:
         """Return with the leases held, or raise `SkipMessage`. Dramatiq would swallow any other error, and run it."""
@@ -59,6 +61,7 @@ class Hooks:
         if local is None:
             self._skip(message)
         messages.apply_policy(local, message)
+        local.outer_span = vars(message).get("_outer_span", local.outer_span)
         body.guard(local.policy.actor)
         # A `TimeLimit` ahead of us has read the message before the pass's own limit was set on it.
         for middleware in self._neighbours()[0]:
