@@ -150,7 +150,7 @@ class ManualWorker:
             engine.guard()
             engine.tick()
             return self._flush()
-        self._attempt(engine.reviver.step)
+        self._attempt(self._revive)
         acted = self._flush() | self._dramatiq.fetch()
         engine.tick()
         self._busy = True
@@ -183,6 +183,12 @@ class ManualWorker:
             # A holder that has gone silent may yet be proved dead, at any time.
             events += [] if at is None else [max(at, now + SECOND) if record.hold and at <= now else at]
         return events + [due for due, _ in self._dramatiq.delayed]
+
+    def _revive(self) -> None:
+        """A reviver that has read a full page asks for no pause. Bounded, since it may be unable to clear the page."""
+        for _ in range(1000):
+            if self.engine.reviver.step() > 0:
+                break
 
     def _attempt(self, step: Callable[[], object]) -> bool:
         try:

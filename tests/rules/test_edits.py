@@ -236,3 +236,10 @@ def test_the_jobs_file_switches_a_chain_off_and_on(quick_world, tmp_path):
     assert ran == [night(0), night(2)]
     with pytest.raises(DeclarationError, match="'plain' has none"):
         deploy("[actors.plain]\nenabled = false")
+
+
+def test_more_one_offs_than_one_page_of_the_index_are_all_removed(quick_world):
+    job = Job(quick_world, None).boot()
+    job.recurring.schedule_many("job", dict.fromkeys(range(1100), night(0)))
+    quick_world.advance("8d")
+    assert (len(job.ran), job.recurring.status()) == (1100, [])
