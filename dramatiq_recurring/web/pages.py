@@ -17,13 +17,13 @@ from ..status import Action, ChainDetail, PastPass
 from . import plots, survey, timeline
 from .actions import OUTCOMES
 from .formats import here
-from .shared import Reading, Shared
+from .shared import PATIENCE, Reading, Shared
 from .survey import Group, Item, Survey
 from .timeline import Timeline
 
 T = TypeVar("T")
 
-ROWS = 100
+ROWS = 50
 LANES = 40
 SEARCH_LIMIT = 200
 
@@ -81,7 +81,7 @@ class Pages:
                 found.derived[key] = Timeline(rows, page.rows, found.at, window, self._history)
             return found.derived[key], reading.began
 
-        drawn = self._shared.get(key, draw)
+        drawn = self._shared.get(key, draw, wait=reading.took < PATIENCE)
         if drawn.value is None:
             return self._render("reading.html", drawn)
         picture, began = drawn.value
@@ -143,7 +143,7 @@ class Pages:
     def _survey(self) -> tuple[Reading[Survey], Sequence[object]]:
         """A large survey is taken seldom, but findings are cheap, so an outage still shows at once."""
         reading = self._shared.get("survey", lambda: Survey(self._control))
-        findings = self._shared.get("findings", self._control.findings, patience=0.05)
+        findings = self._shared.get("findings", self._control.findings, wait=reading.took < PATIENCE)
         return replace(reading, error=reading.error or findings.error), findings.value or ()
 
     def _history(self, name: str) -> list[PastPass]:

@@ -17,9 +17,9 @@ FRESH = 1.5
 #: After a read, this many times its duration passes before the next, so reading takes a tenth of the time at most.
 REST = 9
 #: Seconds from the start of a read for which a request waits for it, rather than show the one before.
-PATIENCE = 0.1
-#: The same when there is none before.
-_FIRST_PATIENCE = 1.0
+PATIENCE = 0.06
+#: The same when there is none before, or only an outdated one.
+_COLD_PATIENCE = 1.0
 #: Seconds without a request after which a reading is dropped, to give its memory back.
 KEPT = 300.0
 _MOST_KEYS = 64
@@ -61,14 +61,14 @@ class Shared:
     def __init__(self) -> None:
         self._by_process: dict[int, _Slots] = {}
 
-    def get(self, key: Hashable, read: Callable[[], T], *, patience: float = PATIENCE) -> Reading[T]:
+    def get(self, key: Hashable, read: Callable[[], T], *, wait: bool = True) -> Reading[T]:
         """Starts `read` in the background if it is due, and waits for it only if it is likely to be quick."""
         slot = self._slots().refreshed(key, read)
-        if (reader := slot.reader) is not None:
-            if slot.reading.value is None and slot.reading.error is None:
-                reader.join(slot.started + _FIRST_PATIENCE - time.monotonic())
-            elif slot.reading.took < patience:
-                reader.join(slot.started + patience - time.monotonic())
+        before = slot.reading
+        cold = before.error is None and (before.value is None or before.outdated)
+        patience = _COLD_PATIENCE if cold else PATIENCE if wait else 0
+        if slot.reader is not None and before.took < patience:
+            slot.reader.join(slot.started + patience - time.monotonic())
         return slot.reading
 
     def expire(self) -> None:

@@ -110,11 +110,11 @@ def test_a_process_forked_during_a_read_takes_its_own():
     source = """
 import os, threading
 from dramatiq_recurring.web import shared
-shared._FIRST_PATIENCE = 0
+shared._COLD_PATIENCE = 0
 readings = shared.Shared()
 readings.get("key", threading.Event().wait)
 if os.fork() == 0:
-    shared._FIRST_PATIENCE = 30
+    shared._COLD_PATIENCE = 30
     os._exit(readings.get("key", lambda: 7).value or 1)
 os._exit(os.waitstatus_to_exitcode(os.wait()[1]))
 """
