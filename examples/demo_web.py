@@ -1,4 +1,4 @@
-"""The dashboard on a small shop's jobs, some of them in trouble. It needs the otel and web extras, and no server.
+"""The dashboard on a small shop's jobs, some of them in trouble. It needs the web extra, and no server.
 
 `python examples/demo_web.py [--port N]`
 """

@@ -59,6 +59,8 @@ class Actions:
         name = request.args.get("name", "")
         # `Control` would take a name that is no chain's as a pattern. A record that can't be read can still be removed.
         detail = None if action == "remove" else self._control.detail(name, exact=True)
+        if detail is not None:
+            g.now = detail.status.at
 
         def ask(error: str | None = None, plan: BackfillPlan | None = None) -> str:
             return render_template("ask.html", action=action, name=name, detail=detail, error=error, plan=plan)

@@ -55,7 +55,8 @@ class Group:
 class Survey:
     def __init__(self, control: Control) -> None:
         self.at: datetime = control.now()
-        self.leases: list[object] = []
+        #: Listing these takes a scan too.
+        self.leases = control.leases()
         self.items = sorted(map(_item, control.status()), key=attrgetter("rank"))
         by_actor: defaultdict[str | None, list[Item]] = defaultdict(list)
         for item in self.items:

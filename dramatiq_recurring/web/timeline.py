@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from statistics import median_low
 from typing import NamedTuple
@@ -100,7 +100,7 @@ class Timeline:
         passes = [past for past in history(chain.name) if past.number <= chain.passes] if chain.passes else []
         latest = {past.actor: past.duration for past in reversed(passes)}
         ended = [span for past in passes for span in self._span(past.outcome, past.started_at, past.duration)]
-        spans = {*ended, *self._running(chain), *self._coming(chain, sum(latest.values(), timedelta()))}
+        spans = {*ended, *self._running(chain), *self._coming(chain, latest)}
         for index in _covered(spans):
             self._load[index] += 1
         paths = {
@@ -153,8 +153,9 @@ class Timeline:
         by_kind: defaultdict[str, Counter[int]] = defaultdict(Counter)
         for example, number in alike.items():
             chain = examples[example]
-            spans = [*self._running(chain), *self._coming(chain, chain.last.duration if chain.last else timedelta())]
-            if last := chain.last:
+            last = chain.last
+            spans = [*self._running(chain), *self._coming(chain, {last.actor: last.duration} if last else {})]
+            if last:
                 spans += self._span(last.outcome, last.started_at, last.duration)
             for kind, index in {(kind, index) for kind, first, end in spans for index in range(first, end + 1)}:
                 by_kind[kind][index] += number
@@ -166,13 +167,15 @@ class Timeline:
         running = chain.running
         return self._span("running", running.started_at, self.now - running.started_at) if running else []
 
-    def _coming(self, chain: ChainStatus, takes: timedelta) -> Iterator[Span]:
-        """Each pass is taken to last as long as the latest did. Those that share a slice are one mark."""
+    def _coming(self, chain: ChainStatus, latest: Mapping[str, timedelta]) -> Iterator[Span]:
+        """Each step is taken to last as long as its `latest` did. Passes that share a slice are one mark."""
         if chain.next_at is None or chain.state is State.ORPHANED:
             return
         due: datetime | None = chain.running.started_at if chain.running else max(chain.next_at, self.now)
+        whole = sum(latest.values(), timedelta())
+        takes = whole - sum((latest.get(step, timedelta()) for step in chain.done_steps), timedelta())
         while due is not None and due < self.end:
-            begins, ends = max(due, self.now), max(due + takes, self.now)
+            begins, ends, takes = max(due, self.now), max(due + takes, self.now), whole
             if ends > self.now or not chain.running:
                 yield from self._span("due", begins, ends - begins)
             free = max(self.start + (self._index(begins) + 1) * self.slice, ends)

@@ -72,9 +72,17 @@ def test_someone_on_call_finds_a_cause_and_acts_on_real_workers(live, page):
     expect(page.get_by_text("Triggered. It runs")).to_be_visible()
     expect(page).to_have_url(live.url + "/chain?name=report")
     expect(page.locator("#history")).to_contain_text("ValueError: no <b>rows</b>")
-    # TRACEBACK
+    page.locator("summary").press("Enter")
+    live.control.pause("report", by="kim")
+    hurry(page)
+    expect(page.locator("#history")).to_contain_text("pause by kim")
+    expect(page.get_by_text(re.compile(r'app.py", line \d+, in report'))).to_be_visible()
+    expect(page.locator("summary")).to_be_focused()
+    assert_accessible(page)
 
-    # LEASES
+    follow(page, "Leases")
+    expect(page.get_by_role("row", name="bank")).to_contain_text(re.compile(r"1 of 1.*endless for \d+s", re.DOTALL))
+    assert_accessible(page)
     follow(page, "Workers")
     expect(page.locator("h1")).to_have_text("1 live worker")
 
@@ -114,6 +122,22 @@ def test_updates_leave_the_reader_alone_and_a_dead_server_is_reported(live, page
     hurry(page)
     expect(page.locator("#offline")).to_contain_text("can't be reached. This page was last updated at")
     expect(page.get_by_role("rowheader")).to_have_text(["sweep"])
+
+
+def test_an_open_traceback_stays_after_history_has_dropped_it(quick_world, page, serve):
+    app = quick_world.app()
+    app.actor(lambda: 1 / 0, actor_name="sweep", recurring="every 1m", history_limit=1, max_retries=0)
+    quick_world.boot(app)
+    quick_world.advance("1s")
+    page.goto(serve(quick_world.control) + "/chain?name=sweep")
+    expect(page.locator("footer")).to_contain_text("Asia/Tokyo")
+    page.locator("summary").click()
+    quick_world.advance("5m")
+    expect(page.locator("#offline")).to_contain_text("Updates wait while this traceback is open")
+    expect(page.get_by_text("most recent call last")).to_be_visible()
+    page.locator("summary").click()
+    hurry(page)
+    expect(page.get_by_role("rowheader")).to_have_text(["09:05:00"])
 
 
 def test_an_outage_of_the_backend_comes_and_goes_by_itself(make_fleet, page, serve):

@@ -104,7 +104,8 @@ def test_history_shows_who_acted_and_can_show_only_failures(busy):
     client = client_for(busy.control)
     assert f"pause by {ODD} : {ODD}" in words(client.get("/chain?name=bill_customers"))
     assert "No failure is in its history" in client.get("/chain?name=report&only=failures").text
-    assert "redis://app:***@" in words(client.get("/chain?name=send_alerts&only=failures")).partition("History")[2]
+    history = words(client.get("/chain?name=send_alerts&only=failures")).partition("History")[2]
+    assert f"TimeoutError: {ODD} The above exception was the direct cause" in history and "redis://app:***@" in history
 
 
 def test_each_pass_links_to_its_trace(quick_world, spans):
@@ -165,6 +166,31 @@ def test_a_killed_worker_shows_as_silent(quick_world):
     quick_world.kill(quick_world.boot(quick_world.app()))
     quick_world.advance("2m")
     assert "1 live worker, 1 silent" in words(client_for(quick_world.control).get("/workers"))
+
+
+def test_leases_show_their_holders_and_waiters(quick_world):
+    world, app, seen = quick_world, quick_world.app(), []
+
+    @app.actor(recurring="0 1 * * *", singleton="bank", queue_name="own")
+    def settle():
+        world.advance("70s")
+        seen.extend(words(client_for(world.control).get(path)) for path in ("/leases", "/"))
+
+    app.actor(lambda: None, actor_name="refund", recurring="1 1 * * *", singleton="bank")
+    world.boot(app, ["own"])
+    world.boot(app, ["default"])
+    world.advance("1h")
+    assert "1 lease in use" in seen[0] and "group:bank 1 of 1 1 settle for 70s" in seen[0]
+    assert "Waiting: the lease group:bank is held by settle" in seen[1]
+
+
+def test_the_overview_says_what_is_wrong_with_the_fleet(quick_world):
+    for queue in ("shop", "blog"):
+        app = quick_world.app()
+        app.actor(lambda: None, actor_name="sweep", recurring="every 1h", queue_name=queue)
+        quick_world.boot(app)
+    quick_world.advance("2h")
+    assert "Problem: Two apps declare a chain named 'sweep'" in words(client_for(quick_world.control).get("/"))
 
 
 def draw(world, window):

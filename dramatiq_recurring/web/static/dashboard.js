@@ -54,6 +54,12 @@ function selecting() {
   return !selection.isCollapsed && selection.containsNode(document.getElementById("live"), true);
 }
 
+function losesOpenRow(fresh) {
+  const keys = (root, selector) => [...root.querySelectorAll(selector)].map((row) => row.dataset.key);
+  const kept = keys(fresh, "tbody");
+  return keys(document, "tbody:has(details[open])").some((key) => !kept.includes(key));
+}
+
 async function update() {
   const response = await fetch(page.live, {
     headers: { "X-Refresh": "1" },
@@ -67,6 +73,7 @@ async function update() {
   }
   if (paused) return;
   if (selecting()) return held("Updates wait while text is selected.");
+  if (losesOpenRow(fresh)) return held("Updates wait while this traceback is open, since it has left the history.");
   show(fresh, ["age", "warning", "live", "footer"]);
   document.title = fresh.title;
   shownAt = Date.now();
