@@ -10,7 +10,7 @@ from werkzeug.serving import make_server
 from werkzeug.test import Client
 
 from dramatiq_recurring.backends import MemoryBackend
-from dramatiq_recurring.web import Dashboard
+from dramatiq_recurring.web import Dashboard, shared
 from tests.fleet import Command
 from tests.servers import HOST, find_program
 from tests.world import World
@@ -18,6 +18,12 @@ from tests.world import World
 from . import scenes
 
 expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(autouse=True)
+def _first_reading_is_waited_for(monkeypatch):
+    """However busy the machine."""
+    monkeypatch.setattr(shared, "_COLD_PATIENCE", 30)
 
 
 def client_for(control, access=("act", "sam"), **options):

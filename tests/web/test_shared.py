@@ -94,6 +94,7 @@ def test_an_old_reading_is_never_passed_off_as_current(busy, clock, monkeypatch)
 
     with monkeypatch.context() as patch:
         patch.setattr(busy.backend, "read", hang_then_fail)
+        patch.setattr(shared, "_COLD_PATIENCE", 0)
         clock.now += 60
         page = words(client.get("/"))
         go.set()
@@ -104,6 +105,16 @@ def test_an_old_reading_is_never_passed_off_as_current(busy, clock, monkeypatch)
         assert client.get("/chain?name=report").status_code == 503
     clock.now += 2
     wait_until(lambda: "how things stood" not in client.get("/").text)
+
+
+def test_a_slow_first_reading_gives_a_page_that_says_so(busy, monkeypatch):
+    client, go, scan = client_for(busy.control), threading.Event(), busy.backend.scan
+    monkeypatch.setattr(shared, "_COLD_PATIENCE", 0)
+    monkeypatch.setattr(busy.backend, "scan", lambda prefix: go.wait() and scan(prefix))
+    page = client.get("/").text
+    go.set()
+    assert "Reading the backend" in page and 'data-live="/"' in page
+    wait_until(lambda: "38 chains" in client.get("/").text)
 
 
 def test_a_process_forked_during_a_read_takes_its_own():
