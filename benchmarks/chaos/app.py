@@ -7,6 +7,7 @@ import os
 import random
 import signal
 import time
+from collections.abc import Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -57,7 +58,7 @@ def noted(chain: str, step: str, occurrence: int):
         raise
 
 
-def work(run: int, takes: tuple[float, float]) -> None:
+def work(run: int, takes: Sequence[float]) -> None:
     end = time.monotonic() + random.uniform(*takes)
     while (left := end - time.monotonic()) > 0:
         time.sleep(min(left, 0.1))  # An interrupt can't land inside a sleep.
@@ -89,7 +90,7 @@ def step_actor(step: Step) -> dramatiq.Actor:
 def sent_actor(name: str) -> dramatiq.Actor:
     def body(number: int, shop: int) -> None:
         with noted("", name, number) as run:
-            work(run, SETTINGS["messages_take"])
+            work(run, [seconds * SENT[name].width for seconds in SETTINGS["messages_take"]])
 
     backoff = {"min_backoff": 1000, "max_backoff": 5000}
     return dramatiq.actor(body, actor_name=name, queue_name="sent", **backoff, **SENT[name].options)

@@ -53,7 +53,7 @@ def main() -> int:
 
     folder = Path(tempfile.mkdtemp(prefix="recurring-backlog-"))
     print(f"Logs and notes are in {folder}.", file=sys.stderr)
-    with Rig(folder, *SERVERS[args.broker](), sent=args.sent, messages_take=(0.005, 0.025), chains=False) as rig:
+    with Rig(folder, *SERVERS[args.broker](), sent=args.sent, messages_take=(0.002, 0.01), chains=False) as rig:
         rig.start_servers()
         began, faults, first = time.time(), Faults(rig), args.messages // 5
         _send(rig, 0, first)
@@ -101,7 +101,7 @@ def _wait(rig: Rig, more: float) -> None:
     left, moved_at = len(unfinished(rig.notes())), time.monotonic()
     goal = max(left - more, 0)
     while left > goal and time.monotonic() < moved_at + DEAD_AFTER:
-        time.sleep(0.5)
+        time.sleep(1)
         if (now_left := len(unfinished(rig.notes()))) < left:
             left, moved_at = now_left, time.monotonic()
 

@@ -68,11 +68,16 @@ def chain_named(workload: Workload, name: str) -> Chain:
     return Chain(name, "every 5s", 5, (GUEST,)) if name.startswith("guest:") else workload[name]
 
 
+SHOPS = 7
+
+
 class Sent(NamedTuple):
     """An ordinary actor, called with a message's number and its shop."""
 
     actor: str
     options: dict[str, object]
+    #: How many can run at once. Its bodies take that much longer, so that every actor's backlog lasts alike.
+    width: int
 
     def limits(self, number: int) -> dict[str, int]:
         """The most that may run at once under each of a message's leases."""
@@ -85,16 +90,16 @@ class Sent(NamedTuple):
 
 
 def shop_of(number: int) -> int:
-    return number % 7
+    return number % SHOPS
 
 
 SENT = {
     sent.actor: sent
     for sent in [
-        Sent("refund", {"singleton": "ledger"}),
-        Sent("restock", {"singleton": "shop:{shop}"}),
-        Sent("poll", {"concurrency": 3}),
-        Sent("invoice", {"singleton": "billing:{shop}", "concurrency": 2, "concurrency_key": "tax-api"}),
+        Sent("refund", {"singleton": "ledger"}, 1),
+        Sent("restock", {"singleton": "shop:{shop}"}, SHOPS),
+        Sent("poll", {"concurrency": 3}, 3),
+        Sent("invoice", {"singleton": "billing:{shop}", "concurrency": 2, "concurrency_key": "tax-api"}, 2),
     ]
 }
 #: Those whose options the first release has.
