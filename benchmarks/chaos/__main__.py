@@ -92,7 +92,7 @@ def main() -> int:
     verdict, outages = Verdict(), Outages(faults.done)
     excuses = ReleasedExcuses(outages) if args.upgrade_from else Excuses(outages)
     PassChecker(verdict, excuses, CHAINS, watcher.successes).check(notes.passes)
-    StallChecker(verdict, outages, CHAINS, notes.passes).check(began, calm_from)
+    StallChecker(verdict, outages, CHAINS, notes).check(began, calm_from)
     MessageChecker(verdict, excuses, SENT).check(notes)
 
     upgrade = f", upgraded from {args.upgrade_from}" if args.upgrade_from else ""

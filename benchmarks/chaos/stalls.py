@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from . import evidence as e
-from .evidence import Fault, Run
+from .evidence import Fault, Notes, Run
 from .outages import DOWN, SILENT, SLACK, STOPPED, UNLINKED, Outages, Span, gaps, spans_of
 from .verdict import DEAD, SlowRecovery, Verdict
 from .workload import LONGEST_LEASE, Workload
@@ -16,7 +16,8 @@ from .workload import LONGEST_LEASE, Workload
 DEAD_AFTER = LONGEST_LEASE + 60
 
 UNPROVEN = "a holder died around a restart of the backend, when absence proves nothing"
-SEVERAL = "several faults in a row, each costing up to a lease"
+UNMARKED = "a holder died beside a released worker, which drops the mark of presence from a record that it writes"
+SEVERAL = "faults in a row, or the wait after a restart, each costing up to a lease"
 UNTRACED = "not traced"
 
 
@@ -27,9 +28,9 @@ def idle_steps(workload: Workload, passes: Sequence[Run], since: float) -> list[
 
 
 class StallChecker:
-    def __init__(self, verdict: Verdict, outages: Outages, workload: Workload, passes: Sequence[Run]) -> None:
-        self._verdict, self._outages, self._workload = verdict, outages, workload
-        self._passes = sorted((one for one in passes if one.chain in workload), key=lambda one: one.start)
+    def __init__(self, verdict: Verdict, outages: Outages, workload: Workload, notes: Notes) -> None:
+        self._verdict, self._outages, self._workload, self._released = verdict, outages, workload, notes.released
+        self._passes = sorted((one for one in notes.passes if one.chain in workload), key=lambda one: one.start)
         self._by_lease: dict[str, list[Run]] = defaultdict(list)
         for one in self._passes:
             for lease in workload[one.chain].leases(one.step):
@@ -107,12 +108,26 @@ class StallChecker:
         costs += [(one.start, outages.end_of(one)) for one in holders]
         if _uncovered(costs, due, late.start) <= SLACK:
             return SEVERAL
-        for one in holders:
-            died = outages.died(one.process)
-            for restart in outages.felt_by(None, DOWN, one.start, min(died + lease + SLACK, late.start)):
-                if died < late.start and not outages.had_a_chance(one.process, min(one.end, restart.end), died):
-                    costs.append((one.start, min(died, restart.end + SLACK) + LONGEST_LEASE))
-        return UNPROVEN if _uncovered(costs, due, late.start) <= SLACK else UNTRACED
+        claims = [(one.process, one.start, one.end) for one in holders]
+        if late.attempt > 1 and not any(one.key[:3] == late.key[:3] for one in holders):
+            # The lost claim never got as far as a note, so it was that of any process that stopped just then.
+            stops = [f for f in outages.faults if f.kind in STOPPED | {e.KILL} and abs(f.start - due) < SLACK]
+            claims += [(stop.process, stop.start, math.inf) for stop in stops]
+        causes: dict[str, list[Span]] = {UNPROVEN: [], UNMARKED: []}
+        for process, start, end in claims:
+            if (died := outages.died(process)) > late.start:
+                continue
+            for restart in outages.felt_by(None, DOWN, start, min(died + lease + SLACK, late.start)):
+                if not outages.had_a_chance(process, min(end, restart.end), died):
+                    causes[UNPROVEN].append((start, min(died, restart.end + SLACK) + LONGEST_LEASE))
+            beside_released = process not in self._released and any(outages.died(p) > died for p in self._released)
+            if beside_released and not outages.had_a_chance(process, end, died):
+                causes[UNMARKED].append((start, died + LONGEST_LEASE))
+        for cause, spans in causes.items():
+            costs += spans
+            if _uncovered(costs, due, late.start) <= SLACK:
+                return cause
+        return UNTRACED
 
     def _times_with_no_worker(self) -> list[Span]:
         faults, kinds = self._outages.faults, STOPPED | UNLINKED | {e.TERMINATE, e.REPLACEMENT}

@@ -29,9 +29,9 @@ def judge(*passes, faults=(), succeeded=(), excuses=Excuses):
     return verdict
 
 
-def judge_stalls(*passes, faults=(), calm_from=-1):
-    verdict = Verdict()
-    stalls.StallChecker(verdict, Outages(faults), {"a": WORKLOAD["a"]}, passes).check(0, calm_from)
+def judge_stalls(*passes, faults=(), calm_from=-1, released=()):
+    verdict, notes = Verdict(), Notes(list(passes), released=set(released))
+    stalls.StallChecker(verdict, Outages(faults), {"a": WORKLOAD["a"]}, notes).check(0, calm_from)
     return verdict
 
 
@@ -204,6 +204,14 @@ def test_a_recovery_slower_than_its_faults_and_a_lease_is_listed_with_its_cause(
     assert [slow.cause for slow in verdict.slow_recoveries] == causes
     assert all(str(KILL) in slow.trace and str(KILLED) in slow.trace for slow in verdict.slow_recoveries)
     assert verdict.slowest_takeover == (resumed - 0.5, "a")
+
+
+def test_a_recovery_is_put_down_to_a_released_worker_only_while_there_is_one():
+    make_up = ran("a", 120, 121, occurrence=0, attempt=2, process="w2.1")
+    for upgraded, cause in (50, stalls.UNMARKED), (-5, stalls.UNTRACED):
+        faults = [KILL, Fault(e.TERMINATE, upgraded, upgraded, "w3.1")]
+        [slow] = judge_stalls(KILLED, make_up, faults=faults, released=["w3.1"]).slow_recoveries
+        assert slow.cause == cause
 
 
 def test_notes_become_runs_as_their_files_grow(tmp_path):
