@@ -28,6 +28,7 @@ class Load:
     body: str = "sync"  # Or "async", "sequence", "endless" or "heavy".
     spans: bool = False
     singleton_queue: bool = False  # Makes the ordinary actor's queue a singleton.
+    shared_lease: bool = False  # Makes the chains' actor a singleton.
     actor_options: dict = field(default_factory=dict)  # For the actor of apps/leases.py or apps/with_limiter.py.
     count_enqueues: bool = False
     backend_apart: bool = False  # A Redis of the backend's own, so that its CPU time can be told from the broker's.

@@ -73,7 +73,7 @@ if load.body == "sequence":
         declare_sequence(f"sequence_{number}")
 else:
     bodies = {"sync": tick, "async": async_tick, "endless": endless_tick, "heavy": heavy_tick}
-    actor = dramatiq.actor(bodies[load.body], actor_name="tick")
+    actor = dramatiq.actor(bodies[load.body], actor_name="tick", singleton=load.shared_lease)
 
 if __name__ == "__main__" and load.body != "sequence":
     chains = {str(index): {"schedule": schedule, "args": [index], **options} for index in range(load.chains)}

@@ -33,6 +33,8 @@ def commands_on_few_chains(plan: Plan) -> Iterator[Figure]:
 
 
 def commands_on_one_of_many(plan: Plan) -> Iterator[Figure]:
+    """The chains share a lease, since its holder and waiters are the most that `status` has to look for."""
+
     def run(fleet: Fleet) -> Readings:
         fleet.start()
         readings = {}
@@ -42,7 +44,7 @@ def commands_on_one_of_many(plan: Plan) -> Iterator[Figure]:
             readings |= _time_command(fleet, line, target=3)
         return readings
 
-    return _repeat(plan, plan.count or 100_000, run, compared=False)
+    return _repeat(plan, plan.count or 100_000, run, compared=False, shared_lease=True)
 
 
 def one_offs(plan: Plan) -> Iterator[Figure]:
@@ -67,7 +69,7 @@ def one_offs(plan: Plan) -> Iterator[Figure]:
 
 
 def _repeat(
-    plan: Plan, chains: int, run: Callable[[Fleet], Readings], *, compared: bool = True, app: str = "ours"
+    plan: Plan, chains: int, run: Callable[[Fleet], Readings], *, compared: bool = True, app: str = "ours", **shape
 ) -> Iterator[Figure]:
     for contender in plan.among(OURS_REDIS, OURS_POSTGRES, compared=compared):
         runs = []
@@ -75,7 +77,9 @@ def _repeat(
             half_an_hour_off = (datetime.now(UTC).minute + 30) % 60
             # The proxy is there to count an idle worker's calls.
             latency = 0 if app == "ours" else None
-            load = Load(chains=chains, period=3600, cron=f"{half_an_hour_off} * * * *", backend_latency=latency)
+            load = Load(
+                chains=chains, period=3600, cron=f"{half_an_hour_off} * * * *", backend_latency=latency, **shape
+            )
             with Fleet(contender.running(app), load) as fleet:
                 runs.append(run(fleet))
         for measure in runs[0]:
