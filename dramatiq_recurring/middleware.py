@@ -1,4 +1,4 @@
-"""The middleware: how an app declares chains, and where Dramatiq's hooks meet the runtime."""
+"""The middleware: how an app declares chains, and where Dramatiq's hooks meet the worker."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from dramatiq.middleware import SkipMessage
 from .backends import Backend, backend_for_broker, backend_for_url
 from .backends.clock import Clock
 from .backends.store import Store
-from .declaring import declarations, django_settings, jobs_file
+from .declaring import declarations, django_settings, environment, jobs_file
 from .declaring import options as opts
 from .declaring.catalog import Catalog
 from .declaring.declarations import ActorLike
@@ -33,8 +33,6 @@ from .worker.context import Context
 from .worker.engine import Engine
 from .worker.loops import logger
 from .worker.passes import LocalPass
-
-_SWITCH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
 class Recurring(Control, Middleware):
@@ -76,7 +74,7 @@ class Recurring(Control, Middleware):
             timezone = parse_zone(str(timezone)).key
         except ScheduleError as error:
             raise DeclarationError(f"Recurring, option timezone: {error}") from None
-        config = config or _setting("CONFIG")
+        config = config or environment.setting("CONFIG")
         self.catalog = Catalog(
             timezone,
             opts.parse_options("Recurring", defaults),
@@ -84,13 +82,13 @@ class Recurring(Control, Middleware):
             jobs_file.load(config, timezone) if config else [],
         )
         #: Read as each worker boots.
-        self.enabled = _enabled_by_environment() if enabled is None else enabled
+        self.enabled = environment.enabled() if enabled is None else enabled
         self.handoff = handoff
-        self._namespace = namespace or _setting("NAMESPACE")
+        self._namespace = namespace or environment.setting("NAMESPACE")
         self._broker: Broker | None = None
         self._engines: dict[object, Engine] = {}
         self._engine: Engine | None = None
-        backend = backend or _setting("BACKEND")
+        backend = backend or environment.setting("BACKEND")
         if isinstance(backend, str):
             backend = backend_for_url(backend, self._namespace)
         elif backend is not None and not isinstance(backend, Backend):
@@ -354,14 +352,3 @@ def get_recurring(broker: Broker | None = None) -> Recurring:
             middleware._attach(broker)
             return middleware
     raise DeclarationError("The broker has no Recurring middleware. Call broker.add_middleware(Recurring()).")
-
-
-def _setting(name: str) -> str | None:
-    return os.environ.get(f"DRAMATIQ_RECURRING_{name}", "").strip() or None
-
-
-def _enabled_by_environment() -> bool:
-    value = _setting("ENABLED") or "true"
-    if value.lower() not in _SWITCH:
-        raise DeclarationError(f"DRAMATIQ_RECURRING_ENABLED={value!r} is neither true nor false.")
-    return _SWITCH[value.lower()]

@@ -80,8 +80,8 @@ def adopt(engine: Engine | None, thread: Any) -> None:
             thread.stop()
         Intake(queue.engine, thread, queue)
     elif engine is not None and thread.queue_name in engine.backlogs.queues:
-        # Each of these may keep a thread while it waits.
-        thread.prefetch = max(engine.context.threads // 2, 1)
+        # Each of these may keep a thread while it waits, and more than a few only get in each other's way.
+        thread.prefetch = min(max(engine.context.threads // 2, 1), 4)
 
 
 class SharedQueue:
