@@ -15,7 +15,7 @@ from ..errors import BackendError
 TIMEOUT = 2.0
 DEFAULT_NAMESPACE = "dramatiq"
 #: A read ends with the row that brings its data to this size, and a commit is no bigger by more than one change.
-BATCH_BYTES = 2 * 2**20
+BATCH_BYTES = 2**20
 
 #: A key, its version and its data.
 Row = tuple[str, str, bytes]

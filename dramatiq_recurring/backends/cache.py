@@ -11,6 +11,8 @@ from ..rules.records import BLANK, Record
 
 MOST_COPIES = 20_000
 MOST_BYTES = 16 * 2**20
+#: A record of more bytes than this is slow to write.
+_BIG = 8192
 
 
 class Snapshot(Frozen, frozen=True):
@@ -37,6 +39,8 @@ class Cache:
         self._lock = threading.Lock()
         self._copies: OrderedDict[str, Snapshot] = OrderedDict()
         self._bytes = 0
+        #: Keys whose latest copy was big, even if it has since been dropped.
+        self.big: set[str] = set()
 
     def get(self, keys: Sequence[str]) -> list[Snapshot] | None:
         """The copies of all these keys, or None."""
@@ -53,6 +57,11 @@ class Cache:
                 if snapshot.version:
                     copies[key] = snapshot
                     self._bytes += snapshot.size
+                if snapshot.size > _BIG:
+                    if len(self.big) < MOST_COPIES:
+                        self.big.add(key)
+                elif self.big:
+                    self.big.discard(key)
             while self._bytes > MOST_BYTES or len(copies) > MOST_COPIES:
                 self._bytes -= copies.popitem(last=False)[1].size
 

@@ -52,6 +52,8 @@ class Store:
         #: Every read fetches these too, so nothing is decided on fresh data without noticing that data was lost.
         self.fleet = self.server = MISSING
         self._cache = Cache()
+        #: The keys of records that are slow to write.
+        self.big = self._cache.big
         self.continuity = Continuity(self._cache)
         self.watched = self.continuity.watched
         #: Chains that reads have found in the index of pauses, and when each was paused.

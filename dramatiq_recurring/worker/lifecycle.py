@@ -23,6 +23,7 @@ from ..fanout.scope import current_scope
 from ..rules import chains, claims, grid, history, leases
 from ..rules.outcomes import Ending
 from ..rules.records import Outcome
+from ..rules.units import MILLISECOND
 from . import successors, takeover
 from .claims import Claim, Withdraw
 from .context import Context
@@ -34,6 +35,8 @@ from .passes import LocalPass, State
 from .queue.threads import SLICE
 from .sender import Sender
 from .writer import Writer
+
+_CROWDED_WAIT = 200 * MILLISECOND
 
 
 class Lifecycle:
@@ -47,6 +50,9 @@ class Lifecycle:
         """Leave each pass claimed, or with the answer why not. That holds even if this raises."""
         context = self._context
         asked = [Claim(context, local, 0 if local.wakeup is None else lead, patience) for local in batch]
+        if self._writer.crowded(claim.keys[0] for claim in asked):
+            # Passes must not end faster than they can be recorded.
+            self._clock.sleep_until(self._clock.now() + _CROWDED_WAIT)
         context.running.update([claim.ticket for claim in asked])
         try:
             if context.floor is None:

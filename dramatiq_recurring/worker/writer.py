@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterable
 
 from ..backends.store import BATCH, Edit, Store
 from .loops import IDLE, Alarm, logger
 from .queue.threads import SLICE
+
+#: Edits of big records in one batch. The rest wait, so that chains with little state keep their time.
+_MOST_BIG = 16
 
 
 class Writer:
@@ -15,14 +19,21 @@ class Writer:
         self._gathering = False
         self._batch: list[Edit] = []
         self._queue: deque[Edit] = deque()
+        self._big: deque[Edit] = deque()
 
     @property
     def idle(self) -> bool:
-        return not self._queue and not self._batch
+        return not self._queue and not self._big and not self._batch
+
+    def crowded(self, keys: Iterable[str]) -> bool:
+        """Whether a pass on one of these records would add to a pile of big edits, each of which holds its state."""
+        return len(self._big) > 4 * _MOST_BIG and not self._store.big.isdisjoint(keys)
 
     def submit(self, edit: Edit, *, urgent: bool = False) -> None:
         """A call costs as much as several passes. So unless it is `urgent`, an edit just after one waits for others."""
-        self._queue.append(edit)
+        # Only an edit of one record may be overtaken: those that share a lease stay in order.
+        big = len(edit.keys) == 1 and edit.keys[0] in self._store.big
+        (self._big if big else self._queue).append(edit)
         if urgent or not self._gathering:
             self._alarm.set()
 
@@ -33,9 +44,10 @@ class Writer:
         if self.idle:
             return IDLE
         self._gathering = True
-        for _ in range(min(len(self._queue), BATCH - len(batch))):
-            batch.append(self._queue[0])
-            self._queue.popleft()
+        for queue, most in ((self._big, _MOST_BIG), (self._queue, BATCH)):
+            for _ in range(min(len(queue), most - len(batch))):
+                batch.append(queue[0])
+                queue.popleft()
         try:
             self._store.update(batch)
         finally:
@@ -46,4 +58,4 @@ class Writer:
                     except Exception:
                         logger.exception("Unexpected failure after a write. The others go on.")
             self._batch = [edit for edit in batch if not edit.done]
-        return 0 if len(self._queue) >= BATCH else SLICE
+        return 0 if self._big or len(self._queue) >= BATCH else SLICE

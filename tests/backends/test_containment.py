@@ -1,5 +1,6 @@
 """One bad write, big state, a locked table or a demoted server harms nothing else."""
 
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -11,12 +12,14 @@ from msgspec.structs import replace
 from redis.maint_notifications import MaintNotificationsConfig
 
 from dramatiq_recurring import BackendError, current_pass
-from dramatiq_recurring.backends import base, cache
+from dramatiq_recurring.backends import MemoryBackend, base, cache
 from dramatiq_recurring.backends.base import Write
 from dramatiq_recurring.backends.clock import Clock
 from dramatiq_recurring.backends.redis import _SCRIPT, RedisBackend
 from dramatiq_recurring.backends.store import Apply, Edit, Store
 from dramatiq_recurring.rules.records import Waiter
+from dramatiq_recurring.worker.loops import Alarm
+from dramatiq_recurring.worker.writer import Writer
 from tests import servers
 from tests.fleet import wait_until
 from tests.world import World
@@ -111,7 +114,7 @@ def test_a_page_of_due_records_that_was_cut_short_says_so(backend):
     backend.commit("v", [[Write(f"lease:{n}", "", data, "big", n)] for n in range(50)])
     store = Store(backend, Clock())
     page = store.read((), ["big"], 500)
-    assert page.more and list(page) == [f"lease:{n}" for n in range(35)]
+    assert page.more and list(page) == [f"lease:{n}" for n in range(18)]
     assert store.read((), ["big"], 3).more and not store.read((), ["none"], 3).more
 
 
@@ -176,3 +179,19 @@ def test_a_clients_settings_for_maintenance_notifications_are_kept(redis_server,
         pool = backend._client.connection_pool
         assert bool(pool.maint_notifications_enabled()) == bool(settings.enabled)
         assert not settings.enabled or pool.connection_kwargs["maint_notifications_config"] is settings
+
+
+def test_a_small_write_does_not_wait_behind_a_pile_of_big_ones(monkeypatch):
+    monkeypatch.setattr(cache, "MOST_BYTES", 2**20)
+    store, keys = Store(MemoryBackend(), Clock()), [f"lease:{n}" for n in range(200)]
+    store.update([Apply(key, note("x" * 60_000)) for key in keys])
+    writer = Writer(store, Alarm(store.clock, threading.Event()))
+    edits = [Apply(key, lambda record, now: replace(record, token=1)) for key in [*keys, "lease:small"]]
+    for edit in edits:
+        writer.submit(edit)
+    assert writer.crowded(keys[:1]) and not writer.crowded(["lease:small"])
+    writer.step()
+    assert edits[-1].done and 0 < sum(edit.done for edit in edits[:-1]) < 50
+    while not writer.idle:
+        writer.step()
+    assert all(edit.done for edit in edits) and not writer.crowded(keys)
