@@ -27,7 +27,7 @@ from .operations.control import Control
 from .operations.tenants import Tenants
 from .rules.records import Outcome
 from .schedules import ScheduleError, parse_zone
-from .worker.adapter import enqueueing, handoff, retries
+from .worker.adapter import apps, enqueueing, handoff, retries
 from .worker.adapter.messages import OPTION, SCHEDULE_OPTION
 from .worker.context import Context
 from .worker.engine import Engine
@@ -103,7 +103,7 @@ class Recurring(Control, Middleware):
     @property
     def broker(self) -> Broker:
         if self._broker is None:
-            broker = dramatiq.broker.global_broker
+            broker = apps.global_broker()
             if broker is None or self not in broker.middleware:
                 raise DeclarationError("This Recurring is on no broker. Call broker.add_middleware(recurring) first.")
             self._attach(broker)

@@ -90,10 +90,10 @@ def _setting(given: str | None, name: str) -> str:
 
 
 def _import_app(app: str, modules: Sequence[str]) -> Broker:
-    from dramatiq.cli import import_broker
+    from ..worker.adapter.apps import import_broker
 
     sys.path.insert(0, os.getcwd())
-    broker: Broker = import_broker(app)[1]
+    broker = import_broker(app)
     for module in modules:
         import_module(module)
     return broker

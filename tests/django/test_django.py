@@ -9,9 +9,45 @@ import sys
 import psycopg
 import pytest
 
-from tests.fleet import ROOT, Command
+from tests.fleet import ROOT, Command, wait_until
 
 PROJECT = ROOT / "tests" / "django_project"
+BUSY = """
+import django
+django.setup()
+import time, dramatiq
+from tests.appkit import note
+
+dramatiq.actor(lambda: note("slow"), actor_name="slow", recurring="every 2s")
+dramatiq.actor(lambda: note("fast"), actor_name="fast", recurring="every 500ms")
+
+@dramatiq.actor(singleton=True)
+def charged():
+    time.sleep(0.02)
+    note("charged")
+
+class Once(dramatiq.Middleware):
+    def before_worker_boot(self, broker, worker):
+        if broker.client.set(broker.namespace + ":sent", 1, nx=True):
+            for _ in range(50):
+                charged.send()
+
+class Orderly(dramatiq.Middleware):
+    # AdminMiddleware writes "enqueued" over "done" if a message with no delay runs before its sender's hook.
+    def before_enqueue(self, broker, message, delay):
+        if delay is None:
+            broker.client.set(message.message_id, 1, ex=30)
+
+    def after_enqueue(self, broker, message, delay):
+        broker.client.delete(message.message_id)
+
+    def before_process_message(self, broker, message):
+        while broker.client.exists(message.message_id):
+            time.sleep(0.01)
+
+dramatiq.get_broker().add_middleware(Once())
+dramatiq.get_broker().middleware.insert(0, Orderly())
+"""
 
 
 @pytest.fixture
@@ -61,6 +97,38 @@ def test_a_chain_runs_under_rundramatiq_and_leaks_no_connection(project):
         project.wait_until(lambda: database.execute(ours).rowcount == 0, timeout=20)
     assert worker.process.poll() is None
     assert "Traceback" not in worker.log
+
+
+def test_no_row_of_the_admin_is_left_unfinished(project, handoff):
+    (project.folder / "busy.py").write_text(BUSY)
+    settings = f"DRAMATIQ_RECURRING['HANDOFF'] = {handoff}\nDRAMATIQ_AUTODISCOVER_MODULES = []"
+    assert manage(project, "migrate", settings=settings).returncode == 0
+    project.environment |= {"DJANGO_SETTINGS_MODULE": "changed", "dramatiq_worker_timeout": "100"}
+    project.environment["PYTHONPATH"] += os.pathsep + str(PROJECT)
+    first = project.start(module="busy")
+    project.start(module="busy", wait=False)
+    project.wait_for("slow", 2)
+    # Each of these leaves a successor that will never run.
+    project.control.trigger("slow")
+    first.terminate()
+    assert first.wait() == 0
+    project.wait_for("charged", 50)
+    project.wait_for("slow", len(project.events("slow")) + 1)
+    for name in ("slow", "fast"):
+        project.control.pause(name)
+
+    with psycopg.connect(project.backend_url, autocommit=True) as database:
+        query = "SELECT actor_name, queue_name, status, count(*) FROM django_dramatiq_task GROUP BY 1, 2, 3"
+
+        def rows():
+            found = {row[:3]: row[3] for row in database.execute(query)}
+            return {key: n for key, n in found.items() if key[0] == "charged" or key[2] != "skipped"}
+
+        def ran():
+            return {(name, "default", "done"): len(project.events(name)) for name in ("slow", "fast", "charged")}
+
+        wait_until(lambda: rows() == ran(), 30, lambda: (rows(), ran()))
+    assert not any("Traceback" in command.log for command in project.commands.values())
 
 
 def test_check_sees_the_tasks_modules(project):

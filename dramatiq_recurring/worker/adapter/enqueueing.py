@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import time
 from contextlib import suppress
 from typing import Any
 
 from dramatiq import Broker, Message, Middleware
 from dramatiq.broker import MessageProxy
+from dramatiq.brokers.stub import StubBroker
 from dramatiq.middleware import AgeLimit, ShutdownNotifications, TimeLimit
 
 from . import messages
+
+#: Seconds that a copy's sender gets for its `after_enqueue` hooks, which would write over news of the copy's end.
+_SENDERS_TURN = 0.25
 
 
 def _enqueuers(broker: Broker) -> list[Any]:
@@ -47,8 +52,15 @@ def through_hooks(broker: Broker, message: Message[Any]) -> Message[Any]:
     return Message.decode(data)
 
 
+def note_arrival(broker: Broker, copy: MessageProxy) -> None:
+    if not isinstance(broker, StubBroker):
+        vars(copy)["_skip_at"] = time.monotonic() + _SENDERS_TURN
+
+
 def skip(broker: Broker, copy: MessageProxy) -> None:
     """Bring a copy of a successor that will never run to an end, for middleware that saw it sent."""
+    if "_skip_at" in vars(copy):
+        time.sleep(max(copy._skip_at - time.monotonic(), 0))
     message = MessageProxy(messages.as_sent(copy))
     message.options["store_results"] = False
     # These would interrupt the calling thread, or fail the message.

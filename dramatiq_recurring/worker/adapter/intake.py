@@ -22,7 +22,7 @@ from .. import successors
 from ..engine import Engine
 from ..passes import Delivery, LocalPass
 from ..queue.run_queue import ROOM
-from . import disguise, messages
+from . import disguise, enqueueing, messages
 
 #: RabbitMQ closes a channel whose message has gone unacknowledged for half an hour. This leaves it time to run too.
 _LONGEST_STAY = 10 * MINUTE
@@ -66,6 +66,8 @@ class Intake:
     def receive(self, message: MessageProxy) -> None:
         options = message.options
         if messages.OPTION in options:
+            if self._context.watched:
+                enqueueing.note_arrival(self._context.broker, message)
             return self._successors.append(message)
         moved_for = str(options.get(messages.WAITING, "")) if self._holding else ""
         gated = message.actor_name in self._context.plan.gated

@@ -27,7 +27,7 @@ from dramatiq.threading import raise_thread_exception
 from dramatiq.worker import ConsumerThread, WorkerThread
 from dramatiq_postgres import PostgresBroker
 
-from dramatiq_recurring.worker.adapter import enqueueing, handoff
+from dramatiq_recurring.worker.adapter import apps, enqueueing, handoff
 from tests import servers
 from tests.brokers import postgres_broker_url
 from tests.fleet import ROOT, wait_until
@@ -176,6 +176,18 @@ def test_disguise_can_settle_a_message_with_a_stand_in_for_the_thread(answer):
     assert calls.calls == [f"before_{answer}", "broker", f"after_{answer}"]
 
 
+def test_apps_finds_a_broker_by_name_or_the_global_one_and_makes_none(monkeypatch):
+    monkeypatch.setattr(dramatiq.broker, "global_broker", None)
+    assert apps.global_broker() is None
+    dramatiq.set_broker(broker := StubBroker())
+    assert (
+        apps.global_broker()
+        is apps.import_broker("json")
+        is apps.import_broker("dramatiq.broker:global_broker")
+        is broker
+    )
+
+
 # Hooks and stock middleware
 
 
@@ -200,8 +212,10 @@ def test_hooks_behind_a_skip_hear_only_that_it_was_skipped_and_the_warning_is_kn
 
 
 def test_hooks_can_tell_that_age_limit_skipped_a_message():
-    proxy, _ = process(StubBroker([AgeLimit(max_age=1)]), proxy=MessageProxy(message().copy(message_timestamp=1)))
-    assert proxy.failed and "age limit" in str(proxy._exception)
+    errors, listener = [], Middleware()
+    listener.after_skip_message = lambda _, message: errors.append(str(message._exception))
+    process(StubBroker([AgeLimit(max_age=1), listener]), proxy=MessageProxy(message().copy(message_timestamp=1)))
+    assert ["age limit" in error for error in errors] == [True]
 
 
 def test_hooks_can_restart_a_time_limit_from_the_messages_option():
@@ -439,7 +453,7 @@ def test_the_stub_keeps_bytes_in_queues_and_dead_letters_where_its_consumer_is_t
 
 
 def test_nothing_outside_the_adapter_uses_dramatiqs_internals():
-    modules = {"dramatiq.worker", "dramatiq.common", "dramatiq.threading", "dramatiq.asyncio"}
+    modules = {"dramatiq.worker", "dramatiq.common", "dramatiq.threading", "dramatiq.asyncio", "dramatiq.cli"}
     names = {"_message", "_exception", "_tag", "work_queue", "consumer_whitelist", "message_cache", "known_tags"}
     names |= {"post_process_message", "handle_message", "dead_letters_by_queue", "emit_before", "emit_after"}
     adapter, found = ROOT / inspect.getmodule(handoff).__package__.replace(".", "/"), []

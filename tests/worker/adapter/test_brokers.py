@@ -107,6 +107,92 @@ def test_chains_run_and_singleton_queues_lose_no_message(make_fleet, broker_url,
     assert not any("Traceback" in command.log for command in commands.values())
 
 
+@pytest.mark.parametrize("broker_url", ["redis", "rabbitmq", "postgres"], indirect=True)
+def test_a_message_from_a_holding_queue_ends_as_it_was_sent(make_fleet, broker_url, redis_server, handoff):
+    fleet = make_fleet(broker_url, redis_server.url)
+    fleet.write("""
+        from dramatiq.results import ResultFailure, Results
+        from dramatiq.results.backends import RedisBackend
+        from dramatiq_recurring.worker.adapter.disguise import moved
+
+        class Witness(dramatiq.Middleware):
+            def after_nack(self, broker, message):
+                note("rejected", queue=message.queue_name, waited=any(moved(message)), options=list(message.options))
+
+        results = RedisBackend(url=os.environ["DRAMATIQ_RECURRING_BACKEND"], namespace=NAMESPACE + "-results")
+        broker = make_broker(**({"results": False} if os.environ["FLEET_BROKER"].startswith("postgres") else {}))
+        for middleware in (Results(backend=results), Witness()):
+            broker.add_middleware(middleware)
+        set_up(broker)
+
+        @dramatiq.actor(queue_name=NAMESPACE)
+        def told(message, what):
+            note("told", queue=message["queue_name"], n=message["args"][0])
+
+        callbacks = {"on_success": "told", "on_failure": "told"}
+
+        @dramatiq.actor(queue_name=NAMESPACE, singleton=True, store_results=True, max_retries=0, **callbacks)
+        def charge(n):
+            wait_for("go")
+            if n == 45:
+                raise KeyError
+            return n
+
+        class Moves(dramatiq.Middleware):
+            def after_declare_queue(self, broker, name):
+                if ".W" in name:
+                    note("holding")
+
+        broker.add_middleware(Moves())
+    """)
+    sent = fleet.run("print([charge.send(n).encode() for n in range(50)])")
+    fleet.start(FLEET_HANDOFF="on" if handoff else "off", dramatiq_worker_timeout="100")
+    fleet.wait_for("holding")
+    fleet.set("go")
+    told = fleet.wait_for("told", 50)
+    assert sorted((event.queue, event.n) for event in told) == [(fleet.namespace, n) for n in range(50)]
+    [rejected] = fleet.wait_for("rejected")
+    assert rejected.queue == fleet.namespace and not any("recurring" in name for name in rejected.options)
+    assert rejected.waited or not handoff
+    printed = fleet.run(f"""
+        for data in {sent.strip()}:
+            try:
+                print(dramatiq.Message.decode(data).get_result(block=True))
+            except ResultFailure as failure:
+                print(failure.orig_exc_type)
+        if hasattr(broker, "pool"):
+            with broker.pool.connection() as database:
+                [[dead]] = database.execute("SELECT message::text FROM dramatiq.queue WHERE state = 'rejected'")
+            dead = dead.encode()
+        elif hasattr(broker, "client"):
+            [dead] = broker.client.hvals(NAMESPACE + ":" + NAMESPACE + ".XQ.msgs")
+        else:
+            dead = broker.channel.basic_get(NAMESPACE + ".XQ")[2]
+        print(dramatiq.Message.decode(dead).queue_name)
+        broker.close()
+    """)
+    assert printed.split() == ["KeyError" if n == 45 else str(n) for n in range(50)] + [fleet.namespace]
+
+
+def test_a_copy_that_is_dropped_on_arrival_leaves_its_sender_time_to_note_it_first(make_fleet, redis_server):
+    fleet = make_fleet(redis_server.url)
+    fleet.write("""
+        class Admin(dramatiq.Middleware):
+            def after_enqueue(self, broker, message, delay):
+                note("row", status="delayed")
+
+            def after_skip_message(self, broker, message):
+                note("row", status="skipped", after=time.time() - message.message_timestamp / 1000)
+
+        set_up()[0].add_middleware(Admin())
+        job = dramatiq.actor(lambda: None, actor_name="job")
+    """)
+    fleet.start(dramatiq_worker_timeout="10")
+    fleet.run("job.send_with_options(delay=60_000, dramatiq_recurring={})")
+    [skipped] = fleet.wait_for("row", status="skipped")
+    assert skipped.after >= 0.25
+
+
 def test_rabbitmq_closes_no_channel_over_a_daily_chain_or_a_long_pass(make_fleet, redis_server):
     with servers.RabbitMQ(consumer_timeout_ms=2500) as rabbitmq:
         fleet = make_fleet(rabbitmq.url, redis_server.url)

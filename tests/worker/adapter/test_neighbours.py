@@ -127,7 +127,7 @@ def test_age_limit_does_not_count_a_successors_delay_as_age(quick_world, handoff
     assert ahead[-1] > 30_000
 
 
-def test_prometheus_counts_passes_and_its_gauges_come_back_to_zero(fleet, placed, tmp_path):
+def test_prometheus_counts_passes_and_its_gauges_come_back_to_zero(fleet, placed, handoff, tmp_path):
     port = servers.free_port()
     fleet.environment |= {
         "dramatiq_prom_host": servers.HOST,
@@ -138,11 +138,22 @@ def test_prometheus_counts_passes_and_its_gauges_come_back_to_zero(fleet, placed
         from dramatiq.middleware.prometheus import Prometheus
         {placed("Prometheus()")}
         dramatiq.actor(lambda: note("tick"), actor_name="tick", recurring="every 1600ms")
+        dramatiq.actor(lambda: note("fast"), actor_name="fast", recurring="every 300ms")
+
+        @dramatiq.actor(recurring="every 1h", max_retries=2, min_backoff=50, max_backoff=50)
+        def broken():
+            raise KeyError
 
         @dramatiq.actor(singleton=True)
         def rebuild():
-            time.sleep(0.2)
-            note("rebuilt")
+            time.sleep(0.02)
+            note("rebuild")
+
+        class Witness(dramatiq.Middleware):
+            def after_skip_message(self, broker, message):
+                note("skipped", actor=message.actor_name)
+
+        broker.add_middleware(Witness())
     """)
 
     def scrape(metric):
@@ -152,14 +163,31 @@ def test_prometheus_counts_passes_and_its_gauges_come_back_to_zero(fleet, placed
             text = connection.getresponse().read().decode()
             return {labels: float(n) for labels, n in re.findall(rf"^dramatiq_{metric}(\{{.*) (\S+)$", text, re.M)}
 
-    fleet.run("for _ in range(3): rebuild.send()\nrebuild.send_with_options(delay=1)")
+    def counts(metric):
+        found = scrape(metric) or {}
+        assert all(labels.endswith(',queue_name="default"}') for labels in found)
+        return {labels.split('"')[1]: n for labels, n in found.items()}
+
+    def noted():
+        ran = {name: len(fleet.events(name)) for name in ("tick", "fast", "rebuild")} | {"broken": 3}
+        return {name: n + len(fleet.events("skipped", actor=name)) for name, n in ran.items()}
+
+    # Enough that some wait in a holding queue.
+    fleet.run("for _ in range(59): rebuild.send()\nrebuild.send_with_options(delay=1)")
     fleet.start(wait=False)
-    fleet.wait_for("rebuilt", 4)
+    fleet.wait_for("rebuild", 60)
     fleet.wait_for("tick", 2)
+    fleet.wait_until(lambda: fleet.outcomes("broken") == ["failed"] * 3)
     fleet.control.pause("tick")
-    totals = fleet.wait_until(lambda: scrape("messages_total"))
-    assert totals['{actor_name="tick",queue_name="default"}'] >= 1
-    assert totals['{actor_name="rebuild",queue_name="default"}'] >= 3
+    fleet.control.pause("fast")
+    wait_until(lambda: counts("messages_total") == noted(), 20, lambda: (counts("messages_total"), noted()))
+    assert (counts("message_errors_total"), counts("message_rejects_total")) == ({"broken": 3}, {"broken": 1})
+    if handoff:
+        assert counts("message_retries_total") == {"broken": 2}
+        assert not fleet.events("skipped", actor="rebuild")
+    else:
+        # Dramatiq counts a delayed retry as it is sent, and again as it leaves the delay queue.
+        assert sum(scrape("message_retries_total").values()) >= 2
 
     def levels():
         """Summed over labels: Dramatiq itself counts a delayed message in on one queue, and out on another."""
