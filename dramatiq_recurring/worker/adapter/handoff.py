@@ -84,6 +84,11 @@ def adopt(engine: Engine | None, thread: Any) -> None:
         thread.prefetch = min(max(engine.context.threads // 2, 1), 4)
 
 
+def unpack(item: Any) -> tuple[int, Any]:
+    """The priority and the message of an item in the worker's queue, which before Dramatiq 2.2 is just that pair."""
+    return item if isinstance(item, tuple) else (item.priority, item.message)
+
+
 class SharedQueue:
     """Stands in for the worker's queue of messages, and lends the threads that wait on it to the run queue."""
 
@@ -108,7 +113,7 @@ class SharedQueue:
             items = self._inner.queue[:]
         while items:
             item = heappop(items)
-            priority, message = item if isinstance(item, tuple) else (item.priority, item.message)
+            priority, message = unpack(item)
             yield Ordinary(message.actor_name, priority, item)
 
     def remove(self, item: object) -> None:

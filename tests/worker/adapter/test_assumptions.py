@@ -112,7 +112,7 @@ def test_handoff_can_read_a_queued_messages_priority():
     thread = consumer_thread(StubBroker())
     thread.handle_message(proxy := MessageProxy(message()))
     [item] = thread.work_queue.queue
-    assert (item if isinstance(item, tuple) else (item.priority, item.message)) == (7, proxy)
+    assert handoff.unpack(item) == (7, proxy)
 
 
 def test_handoff_can_add_a_queue_to_a_running_worker_with_a_whitelist(start):
@@ -126,7 +126,8 @@ def test_handoff_can_add_a_queue_to_a_running_worker_with_a_whitelist(start):
 
 
 def test_intake_can_change_a_consumer_thread_on_that_thread_before_it_connects(start):
-    broker, seen = StubBroker(), []
+    broker, seen, asked = StubBroker(), [], []
+    broker.consume = lambda **given: asked.append(given["prefetch"]) or StubBroker.consume(broker, **given)
 
     class Adopting(Middleware):
         def after_consumer_thread_boot(self, broker, thread):
@@ -142,7 +143,7 @@ def test_intake_can_change_a_consumer_thread_on_that_thread_before_it_connects(s
     wait_until(lambda: len(seen) >= 4 and not worker.consumers["default.DQ"].is_alive())
     worker.stop()
     assert seen[:4] == [(True, None), "message", "step", "step"] and seen[-1] == "close"
-    assert (worker.consumers["default"].consumer.prefetch, worker.consumers["default.DQ"].consumer) == (77, None)
+    assert asked == [77]
 
 
 def test_processing_can_run_a_message_on_a_thread_that_was_never_started():
