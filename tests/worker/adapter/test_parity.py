@@ -15,6 +15,7 @@ from dramatiq.results import ResultFailure, ResultMissing, Results
 from dramatiq.results.backends import StubBackend
 from opentelemetry import context, propagate, trace
 
+from dramatiq_recurring import current_pass
 from dramatiq_recurring.backends import MemoryBackend
 from dramatiq_recurring.worker.adapter import disguise
 from dramatiq_recurring.worker.queue.run_queue import ROOM
@@ -303,6 +304,23 @@ def test_on_retry_exhausted_fires_for_a_retry_that_no_worker_got_to_in_time(worl
     assert world.outcomes("job") == ["failed", "succeeded"]
     given_up = [what for name, _, what in shop.callbacks if name == "on_retry_exhausted"]
     assert given_up == [{"retries": 0, "max_retries": 2}]
+
+
+def test_a_retry_tells_of_the_failure_before_it_and_forgets_its_next_in(world):
+    app, seen = world.app(), []
+    app.broker.add_middleware(CurrentMessage())
+
+    @app.actor(recurring="every 1h", min_backoff=5000, max_backoff=5000)
+    def job():
+        seen.append(dict(CurrentMessage.get_current_message().options))
+        if len(seen) == 1:
+            current_pass().next_in("1m")
+            raise KeyError("shelf")
+
+    world.boot(app)
+    world.advance("59m")
+    assert [options.get("retries") for options in seen] == [None, 1]
+    assert seen[1]["traceback"].startswith("Traceback") and "KeyError: 'shelf'" in seen[1]["traceback"]
 
 
 def test_a_trigger_that_fails_is_given_up_and_no_retry_is_promised(world, caplog):
