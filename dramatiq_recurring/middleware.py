@@ -49,7 +49,7 @@ class Recurring(Control, Middleware):
       singleton_queues: Queues of which one message at a time runs, across the fleet.
       config: The path of a jobs file.
       enabled: False makes workers in this process run no chain. Singleton leases still hold.
-      handoff: False uses only Dramatiq's public hooks, and is less punctual.
+      handoff: False runs passes from Dramatiq's middleware hooks, which is less punctual.
       defaults: Options for every chain.
     """
 

@@ -30,12 +30,12 @@ def overridden(broker: Broker) -> bool:
     return len(_enqueuers(broker)) > 1 or "enqueue" in vars(broker)
 
 
-def hooked(broker: Broker) -> bool:
-    """Whether any of the app's middleware has an enqueue hook."""
+def hooked(broker: Broker, event: str = "enqueue") -> bool:
+    """Whether any of the app's middleware has a hook for this event."""
     return any(
         getattr(getattr(middleware, hook), "__func__", None) is not getattr(Middleware, hook)
         for middleware in broker.middleware
-        for hook in ("before_enqueue", "after_enqueue")
+        for hook in (f"before_{event}", f"after_{event}")
         if not is_ours(middleware)
     )
 

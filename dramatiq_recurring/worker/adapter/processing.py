@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import dramatiq.worker
+from dramatiq import Broker, Middleware
 from dramatiq.broker import MessageProxy
 
 from ... import telemetry
@@ -36,6 +37,8 @@ class Processor:
     def __init__(self, context: Context) -> None:
         self._broker, self._watched = context.broker, context.watched
         self._successors = messages.Successors(context)
+        self._stack: list[Middleware] = []
+        self._acks = True
 
     @cached_property
     def _thread(self) -> Any:
@@ -71,10 +74,18 @@ class Processor:
     def post_process_message(self, message: MessageProxy) -> None:
         if delivery := vars(message).pop("_delivery"):
             delivery.source.settle(delivery)
-        else:
+        elif message.failed or self._hears_acks():
             answer = "nack" if message.failed else "ack"
             self._broker.emit_before(answer, message)
             self._broker.emit_after(answer, message)
+
+    def _hears_acks(self) -> bool:
+        """Few apps do, and calling the empty hooks costs a twentieth of a pass. The runner ends the pass anyway."""
+        broker = self._broker
+        if self._stack != broker.middleware:
+            own_emitters = getattr(broker.emit_before, "__func__", None) is not Broker.emit_before
+            self._acks, self._stack = own_emitters or enqueueing.hooked(broker, "ack"), list(broker.middleware)
+        return self._acks
 
     def task_done(self) -> None:
         pass
