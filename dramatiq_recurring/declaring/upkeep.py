@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 from ..backends.store import BATCH, Edit, Store
 from ..rules import chains, history, leases, outcomes, renames
 from ..rules.fleet import Declarations
-from ..rules.records import BACKFILLS_KEY, CHAIN_PREFIX, Chain, Record, Spec, chain_key, escape
+from ..rules.records import BACKFILLS_KEY, BLANK, CHAIN_PREFIX, Chain, Record, Spec, chain_key, escape
 from ..rules.units import SECOND
 from .catalog import Plan
 
@@ -17,8 +17,11 @@ _BACKFILLS_EVERY = 30 * SECOND
 
 
 class Upkeep:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    """While `unsettled`, a worker that seems to have gone may only not have got through to the backend yet."""
+
+    def __init__(self, store: Store, unsettled: Callable[[], bool]) -> None:
+        self._store, self._unsettled = store, unsettled
+        self._superseded: set[str] = set()
         self._looked_at = 0
         #: Renamed actors whose run-time chains have been listed, and those of the chains that have yet to move.
         self._listed: set[str] = set()
@@ -26,18 +29,38 @@ class Upkeep:
 
     def rename_declared(self, plan: Plan, declarations: Declarations) -> set[str]:
         """Take over the chains that the plan renames. Gives the names that must not be created yet."""
+        store, waiting = self._store, self._renamed_by_others(plan, declarations)
         if not plan.renames:
-            return set()
-        store, waiting = self._store, set()
+            return waiting
         stored = store.read(chain_key(name) for new, old in plan.renames.items() for name in (new, *old))
         found = {chain.name: chain for snapshot in stored.values() if (chain := snapshot.record.chain)}
         for name, formers in plan.renames.items():
             old = next((found.pop(former) for former in formers if former in found), None)
-            if name in found or old is None:
+            if name in found:
                 continue
-            if old.name in declarations.specs or not self._move([(old, name, plan.specs[name])])[0]:
+            if old is None:
+                # A worker that declares the old name may be about to create it, or to put it back.
+                ready = formers[0] not in declarations.specs and not self._unsettled()
+            else:
+                ready = old.name not in declarations.specs and self._move([(old, name, plan.specs[name])])[0]
+            if not ready:
                 waiting.add(name)
         return waiting
+
+    def _renamed_by_others(self, plan: Plan, declarations: Declarations) -> set[str]:
+        """The plan's chains that live workers have moved to a new name, while this one was silent or not yet there."""
+        store, superseded = self._store, self._superseded if self._unsettled() else set()
+        if foreign := declarations.specs.keys() - plan.specs.keys():
+            ours = store.read(map(chain_key, plan.specs))
+            stored = {chain.name for snapshot in ours.values() if (chain := snapshot.record.chain)}
+            if missing := plan.specs.keys() - stored:
+                theirs = store.read(map(chain_key, sorted(foreign)))
+                superseded |= missing & {chain.formerly for each in theirs.values() if (chain := each.record.chain)}
+        for name in superseded:
+            # Or a restart of the backend would have this worker put it back.
+            store.watched[chain_key(name)] = BLANK
+        self._superseded = superseded
+        return set(superseded)
 
     def step(self, plan: Plan, declarations: Declarations, now: int) -> None:
         """Makes no call to the backend unless something is to be done."""
@@ -68,6 +91,8 @@ class Upkeep:
 
     def _move(self, moves: Sequence[tuple[Chain, str, Spec]]) -> list[bool]:
         """Gives, for each, whether there is nothing more to do."""
+        if self._unsettled():
+            return [False] * len(moves)
         edits = []
         for old, name, spec in moves:
             slots = self._store.backend.history(chain_key(old.name)) if old.last or old.action else []
@@ -106,7 +131,7 @@ class _Move(Edit):
             renames.renamed_steps(chain, spec) if spec.sequence else {chain.spec.steps[0].actor: spec.steps[0].actor}
         )
         inherited = history.bundle(history.read(chain, self._slots), steps)
-        chain = replace(renames.rename_steps(chain, steps), name=self._name, inherited=inherited)
+        chain = replace(renames.rename_steps(chain, steps), name=self._name, inherited=inherited, formerly=chain.name)
         moved = replace(new, token=max(new.token, old.token), chain=chains.unsent(chain, now))
         return chains.adopt(moved, self._name, spec, now), replace(old, chain=None, waiters=())
 

@@ -322,12 +322,16 @@ def _rebounded(chain: Chain, spec: Spec, now: int) -> bool:
 def _reschedule(chain: Chain, spec: Spec, now: int, begun: bool) -> Chain:
     """A run that has begun goes on, retries included. So does an overdue occurrence that both schedules have."""
     run = chain.run
-    phase, first = grid.begin(chain.name, spec, now, run.occurrence if run and begun else chain.previous)
+    # A pass is claimed a little before its time, so one that has begun may be for an occurrence still to come.
+    since, previous = (max(now, run.occurrence), run.occurrence) if run and begun else (now, chain.previous)
+    phase, first = grid.begin(chain.name, spec, since, previous)
     if run is None:
         return replace(chain, since=now, phase=phase, run=new_run(spec, first))
     start = (run.resume_after or run.occurrence) + 1 if begun else run.occurrence
     first = grid.shared(chain, spec, phase, start, now) or first
-    run = replace(run, resume_after=first - 1 if first else now) if begun else new_run(spec, first)
+    run = (
+        replace(run, resume_after=max(first - 1, run.occurrence) if first else since) if begun else new_run(spec, first)
+    )
     return replace(chain, since=now, phase=phase, run=run)
 
 

@@ -220,6 +220,8 @@ class Chain(Frozen, frozen=True):
     orders: Orders | None = None
     #: JSON of the history that it had under another name, on its way to the backend. Never in the stored record.
     inherited: str = ""
+    #: The name that it was renamed from.
+    formerly: str = ""
 
 
 class Hold(Frozen, frozen=True):

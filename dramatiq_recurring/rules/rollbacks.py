@@ -78,7 +78,7 @@ def restore(stored: Record, known: Record, now: int, *, declared: bool) -> Recor
         if stored.paused_at > seen_at:
             record = _with_pause(record, stored)
         return _revived(_with_orders_after(seen_at, record, chain, now), now)
-    if known.paused_at > stored.paused_at and known.revision > stored.revision > 0:
+    if known.paused_at > stored.paused_at and max(known.revision, known.paused_at) > stored.revision > 0:
         return _revived(_with_pause(stored, known), now)
     return stored
 

@@ -19,6 +19,7 @@ from ..rules import chains, fleet, records
 from ..rules.fleet_records import PROCESS_PREFIX, SERVER_KEY, Fleet, Manifest, Process, Server
 from ..rules.records import BLANK, FLEET_KEY, MANIFEST_PREFIX, Chain, Record, chain_key
 from ..rules.units import MINUTE, SECOND
+from . import takeover
 from .context import Context
 from .loops import logger
 
@@ -40,7 +41,7 @@ class Announcer:
         self._context, self._waiting = context, waiting
         self._waited: dict[str, int] = {}
         self._store = context.store
-        self._upkeep = Upkeep(context.store)
+        self._upkeep = Upkeep(context.store, partial(takeover.unsettled, context))
         #: The parts of the index that hold what this worker can run, and what it must hear of.
         self.partitions: list[str] = []
         self.declarations = fleet.Declarations(None, {}, 0)
@@ -65,6 +66,8 @@ class Announcer:
             store.read(())
             self._adopt(plan)
         now, emptied_at = context.clock.now(), store.emptied_at
+        if takeover.new_or_emptied(context):
+            return
         self.announce(now)
         live = fleet.live(store.fleet.record.fleet, now)
         if live != self._live:

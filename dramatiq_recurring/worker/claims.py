@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ..backends.store import Edit
 from ..rules import chains, claims, leases
 from ..rules.claims import Answer, Verdict
-from ..rules.records import Hold, Record, Run
+from ..rules.records import BLANK, Hold, Record, Run
 from ..rules.units import SECOND
 from . import successors, takeover
 from .context import Context
@@ -51,6 +51,9 @@ class Claim(Edit):
         if context.store.emptied_at and now < (settled := self._settled_at()):
             self.answer = Answer(Verdict.WAIT, since=now, not_before=settled)
             return records
+        if takeover.new_or_emptied(context):
+            self.answer = Answer(Verdict.WAIT, since=now, not_before=now + SECOND)
+            return records
         contested = len(records) > 1 or not local.wakeup or records[0].hold is not None or bool(records[0].waiters)
         if contested:
             records = [takeover.free_if_forfeit(context, record, now) for record in records]
@@ -60,6 +63,13 @@ class Claim(Edit):
         if contested:
             self.answer, self.taken = claims.choose(records, self._sizes, local.name, self.run, now, self._patience)
         return self._take(records, now) if self.answer is claims.START else records
+
+    def outlived_a_deletion(self) -> bool:
+        """Whether a key that it found missing may have had a higher token, and been deleted, before it landed."""
+        if not self.local.needs or self.answer is not claims.START or self.seen is None:
+            return False
+        late = self._context.clock.latest() >= self.seen[self.taken[0]].record.token + leases.SHORTEST
+        return late and any(self.before[position] is BLANK for position in self.taken)
 
     def _settled_at(self) -> int:
         """After a loss of data, whoever may hold one of these leases gets its whole length to say so again."""

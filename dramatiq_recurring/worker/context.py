@@ -41,6 +41,8 @@ class Context:
         #: Whether the app's broker has its own `enqueue`, and whether that or any hook watches what is sent.
         self.overridden, self.watched = overridden, overridden or hooked
         self.stopping = False
+        #: On the monotonic clock, once its threads have started.
+        self.started_at: int | None = None
         self.pace = chains.DIRECT if handoff else chains.BROKERED
         # Process ids repeat between containers, and across restarts.
         self.worker = f"{socket.gethostname()}:{os.getpid()}:{os.urandom(3).hex()}"

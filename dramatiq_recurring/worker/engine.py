@@ -78,6 +78,7 @@ class Engine:
         return wait
 
     def start(self) -> None:
+        self.context.started_at = self.context.clock.monotonic()
         telemetry.watchers.append(self.announcer.watched)
         telemetry.stores.append(self.context.store)
         for probe in self.brokers.probes():

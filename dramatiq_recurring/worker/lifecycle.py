@@ -79,7 +79,7 @@ class Lifecycle:
 
     def _answer(self, claim: Claim) -> None:
         local, context = claim.local, self._context
-        if not claim.done or claim.seen is None:
+        if not claim.done or claim.seen is None or (claim.unreadable is None and claim.outlived_a_deletion()):
             local.answer = claims.UNKNOWN
             if claim.taken:
                 return self._writer.submit(Withdraw(context, claim))

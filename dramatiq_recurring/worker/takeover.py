@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from .. import telemetry
 from ..backends.base import TIMEOUT
+from ..backends.store import MISSING
 from ..rules import leases, outcomes
 from ..rules.records import Record
 from ..rules.units import SECOND
@@ -22,9 +23,21 @@ def free_if_forfeit(context: Context, record: Record, now: int) -> Record:
     if hold.worker == context.worker:
         return record if hold.ticket in context.running else leases.withdraw(record, now)
     # A hold that has been rolled back looks long overdue, though its pass may be running.
-    if context.outage.within(_AFTER_OUTAGE) or now < store.emptied_at + hold.ttl:
+    if unsettled(context) or now < store.emptied_at + hold.ttl:
         return record
     return outcomes.lose(record, hold, now) if leases.forfeit(hold, now, store.absent) else record
+
+
+def unsettled(context: Context) -> bool:
+    """Whether an outage may have only just ended. A process that is new can't know that none has."""
+    new = context.started_at is not None and context.clock.monotonic() - context.started_at < _AFTER_OUTAGE
+    return new or context.outage.within(_AFTER_OUTAGE)
+
+
+def new_or_emptied(context: Context) -> bool:
+    """This process has never known the backend, which has just come up empty. Any that did get time to say so."""
+    store = context.store
+    return store.fleet is MISSING and not store.emptied_at and context.outage.within(_AFTER_OUTAGE)
 
 
 def has_news(before: Record, after: Record) -> bool:
