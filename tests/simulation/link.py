@@ -4,41 +4,59 @@ from dramatiq_recurring.backends import Backend
 from dramatiq_recurring.backends.base import TIMEOUT
 from dramatiq_recurring.errors import BackendError
 
+from .excuses import Kind, Trouble
 from .timeline import SECOND, Host
 
 
 class Link(Backend):
     """Other threads run before each call reaches the backend, and again before its reply arrives."""
 
-    def __init__(self, world, name):
-        self._world, self._timeline, self._name = world, world.timeline, name
-        self._fuses, self._beacons, self._cut_ended = [], [], 0
+    def __init__(self, world, host, *, has_presence=True):
+        self._world, self._timeline, self._host = world, world.timeline, host
+        self.has_presence = has_presence
+        #: When the server closed this link's connections, and when each key was last read or written over it.
+        self.dropped, self.seen = [], {}
+        self._fuses, self._beacons = [], []
         self.heal()
 
     def heal(self):
-        self.cut_until = self.slow_until = 0
+        self._cut_until = self._slow_until = 0
         #: How many of the next commits land and then raise, and how many raise and land later.
         self.lost_replies = self.stragglers = 0
         self._fuses.clear()
 
-    def cut(self, until):
-        self.cut_until = self._cut_ended = until
-        self.disconnect()
+    def cut(self, seconds, *, noticed=True):
+        """Unless it is `noticed`, the server keeps the connections open, as it does for a host that has vanished."""
+        self._cut_until = max(self._cut_until, self._trouble(Kind.UNHEARD, seconds))
+        if noticed:
+            self.disconnect()
+
+    def slow_down(self, seconds):
+        self._slow_until = self._trouble(Kind.UNHEARD, seconds + TIMEOUT) - TIMEOUT * SECOND
 
     def disconnect(self):
-        for beacon in self._beacons:
-            beacon.close()
-
-    def was_cut_since(self, instant):
-        return self._cut_ended >= instant
+        self.dropped.append(self._timeline.now)
+        while self._beacons:
+            self._beacons.pop().close()
 
     def after_steps(self, steps, fault):
         """Call `fault` once this many more requests and replies have set off."""
-        self._fuses.append([steps, fault])
+
+        def counted(_):
+            nonlocal steps
+            steps -= 1
+            return steps < 0
+
+        self._fuses.append((counted, fault))
+
+    def before_commit(self, wanted, fault):
+        """Call `fault` as the next write that is `wanted` is about to set off."""
+        self._fuses.append((lambda writes: any(map(wanted, writes)), fault))
 
     def read(self, keys, partitions=(), until=0, limit=0):
         now, (_, rows, run) = self._call(lambda: self._world.backend.read(keys, partitions, until, limit))
-        return now, rows, run
+        self._see([row[0] for row in rows], now)
+        return now + self._world.clock_step, rows, run
 
     def commit(self, version, changes, run=""):
         asked_at = self._timeline.now
@@ -47,18 +65,24 @@ class Link(Backend):
             made = self._world.backend.commit(version, changes, run)[1]
             for writes, landed in zip(changes, made, strict=True):
                 for write in writes if landed else ():
-                    self._world.model.written(self._name, asked_at, write)
+                    self._world.written(self._host, asked_at, write)
             return made
 
+        def straggle():
+            if self._timeline.now >= self._world.down_until:
+                land()
+
+        self._blow([write for writes in changes for write in writes])
         if self.stragglers:
             self.stragglers -= 1
-            self._timeline.spawn(Host(), land, after=self._timeline.random.uniform(0, 15))
-            self._time_out()
-        reply = self._call(land)
+            self._timeline.spawn(Host(), straggle, after=self._timeline.random.uniform(0, 15))
+            self._time_out(Kind.UNHEARD)
+        now, made = self._call(land)
         if self.lost_replies:
             self.lost_replies -= 1
-            self._time_out()
-        return reply
+            self._time_out(Kind.UNHEARD)
+        self._see([write.key for writes, landed in zip(changes, made, strict=True) if landed for write in writes], now)
+        return now + self._world.clock_step, made
 
     def scan(self, prefix):
         return self._call(lambda: self._world.backend.scan(prefix))[1]
@@ -74,13 +98,17 @@ class Link(Backend):
             self._beacons.append(self._world.backend.appear(worker))
             return self._beacons[-1]
 
-        return self._call(connect)[1]
+        return self._call(connect)[1] if self.has_presence else None
 
     def present(self, workers):
         return self._call(lambda: self._world.backend.present(workers))[1]
 
     def close(self):
         pass
+
+    def _see(self, keys, at):
+        if not self._world.excuses.settling():
+            self.seen.update(dict.fromkeys(keys, at))
 
     def _call(self, operation):
         self._travel()
@@ -90,15 +118,30 @@ class Link(Backend):
 
     def _travel(self):
         timeline = self._timeline
+        self._blow(())
+        timeline.sleep(timeline.random.uniform(0, TIMEOUT / 2 if timeline.now < self._slow_until else 0.01))
+        if timeline.now < self._world.down_until:
+            self._time_out(Kind.OUTAGE)
+        if timeline.now < self._cut_until:
+            self._time_out(Kind.UNHEARD)
+
+    def _blow(self, writes):
         for fuse in tuple(self._fuses):
-            fuse[0] -= 1
-            if fuse[0] < 0:
+            if fuse[0](writes):
                 self._fuses.remove(fuse)
                 fuse[1]()
-        timeline.sleep(timeline.random.uniform(0, TIMEOUT / 2 if timeline.now < self.slow_until else 0.01))
-        if timeline.now < self.cut_until:
-            self._time_out()
 
-    def _time_out(self):
-        self._timeline.sleep(self._timeline.random.choice([1 / SECOND, TIMEOUT]))
+    def _time_out(self, kind):
+        seconds = self._timeline.random.choice([1 / SECOND, TIMEOUT])
+        self._trouble(kind, seconds)
+        self._timeline.sleep(seconds)
         raise BackendError("The link is down")
+
+    def _trouble(self, kind, seconds):
+        now, troubles = self._timeline.now, self._host.troubles
+        end = now + round(seconds * SECOND)
+        if troubles and troubles[-1].kind is kind and troubles[-1].end >= now:
+            troubles[-1].end = max(troubles[-1].end, end)
+        else:
+            troubles.append(Trouble(kind, now, end))
+        return end

@@ -1,16 +1,19 @@
-"""The promises, judged from what bodies did in true time. Holds and expiries in the records are never believed."""
+"""The promises, judged from what bodies did in true time.
+
+Writes are watched only as things that a worker did, and are then held against the bodies. No hold, expiry or outcome
+in a record is believed.
+"""
 
 import json
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from urllib.parse import unquote
 
-from .releases import LEASE, leases_of
-from .timeline import SECOND, START, Host
+from .excuses import TO_ASK
+from .timeline import SECOND, Host
 
-#: A slow reply can leave a worker's clock this far behind, which shortens the lease that it asks for.
-LONGEST_LAG = 2.5
-LONG_LEASE = 120
-#: Seconds for which a holder that has woken asks the backend before it interrupts.
-TO_ASK = 2.5
+#: A pass that is lost this often is given up. So is one that had been cancelled.
+MOST_LOSSES = 4
 
 
 class Violation(AssertionError):
@@ -18,22 +21,52 @@ class Violation(AssertionError):
 
 
 @dataclass(eq=False)
+class Claim:
+    host: Host
+    #: Its first record, and its lease in seconds before any growth.
+    key: str
+    lease: int
+    #: When it was sent, when it landed, and when that record first went without it.
+    asked: int
+    at: int
+    freed: int | None = None
+    cancelled: bool = False
+    body: "Body | None" = None
+
+
+@dataclass(eq=False)
 class Body:
     host: Host
-    worker: str
+    #: By their first names. `chain` is empty for the message of an actor that has none.
     chain: str
     step: str
-    occurrence: int
+    #: For a message that was sent, its id.
+    occurrence: int | str
     cause: str
     token: int
     #: By the worker's own clock, which is how the history names it.
     started: int
-    working: bool = True
+    #: How many may hold each lease that it needs, and the slots that it was given.
+    limits: dict[str, int]
+    slots: list[str]
+    claim: Claim = field(init=False)
+    number: int = 0
+    #: Whether it is inside one long call, which no interrupt can reach.
+    blocked: bool = False
+    interrupted: bool = False
+    ended: int | None = None
+    #: Whether it came to an end of its own, and whether that was a success.
+    finished: bool = False
     succeeded: bool = False
+    recorded: bool = False
+
+    @property
+    def working(self):
+        return self.ended is None and self.host.alive and (self.blocked or not self.interrupted)
 
     @property
     def name(self):
-        return f"{self.chain}/{self.step} on {self.worker} with token {self.token}"
+        return f"{self.chain}/{self.step} on {self.host.name} with token {self.token}"
 
     @property
     def slot(self):
@@ -41,68 +74,180 @@ class Body:
 
 
 class Model:
-    def __init__(self, timeline):
-        self._timeline = timeline
+    def __init__(self, timeline, app, excuses):
+        self._timeline, self._app, self._excuses = timeline, app, excuses
         self.bodies = []
-        self.successes = {}
-        self.broken = False
-        self._holders = {}
-        self._by_start = {}
-        self._states = {}
-        self._heard = {}
+        #: The bodies of each slot, and how often it was recorded as lost.
+        self.attempts, self.losses = defaultdict(list), Counter()
+        #: What an operator has been told is in force, by chain and kind: its record, when it began, and its value.
+        self.orders = {}
+        #: Actors that must keep their time from now on.
+        self.punctual = ()
+        #: Chains that exist under two names, with an excuse. Nothing more is asked of them.
+        self.forked = set()
+        self._holders, self._latest = defaultdict(list), {}
+        self._claims, self._standing, self._by_attempt, self._by_start = {}, {}, {}, {}
+        self._entries = set()
+        #: When each process last wrote each key.
+        self.last_written = {}
+        self._written_states, self._saved = {}, {}
 
-    def start(self, body):
-        """Gives the state that this body should save."""
-        self._require(body.occurrence <= self._timeline.now, f"early: {body.name}")
-        self._require(body.slot not in self.successes, f"repeat: {body.name} began after a recorded success")
-        for lease in leases_of(body.chain, body.step):
-            if previous := self._holders.get(lease):
-                if previous.working:
-                    self._require(self._frozen_past_lease(previous), f"overlap: {body.name} during {previous.name}")
-                self._require(body.token > previous.token, f"token: {body.name} follows {previous.name}")
-            self._holders[lease] = body
-        self._by_start[body.worker, body.chain, body.started] = body
+    # What bodies do
+
+    def start(self, body, ticket, state):
+        now, sent = self._timeline.now, body.cause == "message"
+        body.number, body.claim = len(self.bodies), self._claims[body.host.name, ticket]
+        body.claim.body = body
+        self.require(sent or body.occurrence <= now, f"early: {body.name}")
+        if body.chain in self.forked:
+            body.slots = []
+        else:
+            self._check_repeat(body)
+            self._check_leases(body)
+            self._check_orders(body)
+            self._check_state(body, state)
+        if body.cause == "schedule":
+            self.check_time(body.step, body.occurrence)
+        self._by_start[body.host.name, body.chain, body.started] = body
+        self.attempts[body.slot].append(body)
         self.bodies.append(body)
-        return len(self.bodies) - 1
 
-    def written(self, worker, asked_at, write):
+    def check_time(self, actor, due):
+        late = (self._timeline.now - due) / SECOND
+        self.require(actor not in self.punctual or late < 1, f"late: {actor} began {late:.1f} s after its time")
+
+    def interrupt(self, body, *, lost):
+        known = not lost or body.interrupted or body.chain in self.forked
+        excused = known or self._excuses.may_interrupt(body.claim)
+        self.require(excused, f"interrupted: {body.name} was healthy")
+        body.interrupted = True
+
+    def saved(self, body):
+        if body.cause != "message":
+            self._saved[body.chain, body.step] = body, self.last_written[body.host.name, body.claim.key]
+
+    def _check_repeat(self, body):
+        for earlier in self.attempts[body.slot]:
+            if earlier.succeeded:
+                excuse = self._excuses.rolled_back if earlier.recorded else self._excuses.may_be_lost
+                excused = body.cause != "message" and excuse(earlier.claim)
+                self.require(excused, f"repeat: {body.name} began after {earlier.name} had succeeded")
+
+    def _check_leases(self, body):
+        for lease in body.limits:
+            holders = self._holders[lease] = [other for other in self._holders[lease] if other.working]
+            others = [other for other in holders if not self._may_overlap(other, body)]
+            # While a deploy changes a limit, the larger of the two holds.
+            limit = max(each.limits[lease] for each in [body, *others])
+            self.require(len(others) < limit, f"overlap: {body.name} during {[other.name for other in others]}")
+            holders.append(body)
+        for slot in body.slots:
+            if previous := self._latest.get(slot):
+                rose = body.token > previous.token or self._excuses.rolled_back(body.claim)
+                self.require(rose, f"token: {body.name} follows {previous.name}")
+            self._latest[slot] = body
+
+    def _may_overlap(self, holder, body):
+        excuses = self._excuses
+        if excuses.rolled_back(holder.claim) or excuses.rolled_back(body.claim):
+            return True
+        unreachable = holder.blocked or holder.host.frozen_until + TO_ASK >= self._timeline.now
+        return unreachable and excuses.may_be_taken(holder.claim)
+
+    def _check_orders(self, body):
+        for kind in ("pause", "override") if body.cause == "schedule" else ():
+            key, at, value = self.orders.get((body.chain, kind), (None, 0, None))
+            if key is None or body.claim.at < at or self._excuses.forgotten(key, at):
+                continue
+            kept = kind == "override" and (body.occurrence <= at or body.occurrence // SECOND % 60 % value == 0)
+            self.require(kept, f"{kind}: {body.name} ran in spite of it")
+
+    def _check_state(self, body, state):
+        saver, at = self._saved.get((body.chain, body.step), (None, 0))
+        kept = saver is not None and body.cause != "message" and self._app.keeps_state(body.step)
+        if kept and (state is None or state < saver.number):
+            excused = self._excuses.forgotten(saver.claim.key, at)
+            self.require(excused, f"state: {body.name} got {state}, after {saver.name} saved {saver.number}")
+
+    # What workers write
+
+    def written(self, host, asked_at, write):
         """Take note of a write that the backend has just accepted."""
-        name = write.key.removeprefix("chain:")
-        self._heard[worker, name] = asked_at
-        chain = json.loads(write.data or "{}").get("chain", {})
-        for step, mark in chain.get("marks", {}).items():
-            if mark.get("state") and mark["state"] != self._states.get((name, step)):
-                self._states[name, step] = mark["state"]
+        if not write.key.startswith(("chain:", "lease:")):
+            return
+        self.last_written[host.name, write.key] = self._timeline.now
+        record, name = json.loads(write.data or "{}"), self._app.first_name(unquote(write.key.partition(":")[2]))
+        self._note_claim(host, asked_at, write.key, name, record.get("hold"))
+        for step, mark in record.get("chain", {}).get("marks", {}).items():
+            states = self._written_states.setdefault((name, self._app.first_name(step)), {""})
+            if mark.get("state", "") not in states and name not in self.forked:
+                states.add(mark["state"])
                 self._require_holder(self.bodies[int(mark["state"])], "saved its state")
-        if write.entry and (entry := json.loads(write.entry)).get("outcome") == "succeeded":
+        entry = json.loads(write.entry or "{}")
+        # An entry is written again when a rollback is put right.
+        if (
+            "outcome" in entry
+            and (seen := (name, entry["worker"], entry["started"], entry["outcome"])) not in self._entries
+        ):
+            self._entries.add(seen)
+            self._check_entry(name, entry)
+
+    def _note_claim(self, host, asked_at, key, name, hold):
+        claim, now = None, self._timeline.now
+        if hold is not None and (claim := self._claims.get((hold["worker"], hold["ticket"]))) is None:
+            chain = host.release.chains.get(key.removeprefix("chain:"))
+            claim = Claim(host, key, chain.lease if chain else 10 if key.startswith("chain:") else 30, asked_at, now)
+            self._claims[hold["worker"], hold["ticket"]] = claim
+        if claim is not None:
+            claim.cancelled |= host.name == "operator" and hold.get("cancelled", False)
+            self._by_attempt[name, hold["worker"], hold["step"], hold["occurrence"], hold.get("attempt", 1)] = claim
+        before, self._standing[key] = self._standing.get(key), claim
+        if before is not None and before is not claim and before.key == key:
+            before.freed = before.freed or now
+
+    def _check_entry(self, name, entry):
+        slot = name, self._app.first_name(entry["step"]), entry["occurrence"], entry.get("cause", "schedule")
+        if name in self.forked:
+            if body := self._by_start.get((entry["worker"], name, entry["started"])):
+                body.recorded = body.succeeded
+        elif entry["outcome"] == "lost":
+            claim = self._by_attempt[name, entry["worker"], entry["step"], slot[2], entry.get("attempt", 1)]
+            self.losses[slot] += MOST_LOSSES if claim.cancelled else 1
+            cut_short = claim.body is not None and claim.body.interrupted
+            what = claim.body.name if claim.body else f"a claim of {name} by {claim.host.name} that never began"
+            self.require(cut_short or self._excuses.may_be_lost(claim), f"lost: {what} was recorded as lost")
+        elif entry["outcome"] == "succeeded":
             body = self._by_start.get((entry["worker"], name, entry["started"]))
-            self._require(body and body.succeeded, f"false success: no body did {entry}")
+            self.require(body and body.succeeded, f"false success: no body did {entry}")
             if body is None:
                 return
             self._require_holder(body, "recorded a success")
-            slot = name, entry["step"], entry["occurrence"], entry.get("cause", "schedule")
-            self._require(slot == body.slot, f"false success: {body.name} was recorded as {entry}")
-            self._require(slot not in self.successes, f"repeat: {slot} has two recorded successes")
-            self.successes[slot] = body
-
-    def stalled(self, release, since):
-        """The steps that have had no success for an occurrence after `since`."""
-        moved = {(chain, step) for chain, step, at, cause in self.successes if at > since and cause == "schedule"}
-        return sorted({(chain, step) for chain, (_, steps) in release.items() for step in steps} - moved)
-
-    def _frozen_past_lease(self, body):
-        """A frozen holder keeps its lease for two minutes, or for the short lease if it has lost its connection."""
-        now = self._timeline.now
-        silence = now - self._heard[body.worker, body.chain]
-        lease = LEASE if body.host.link.was_cut_since(now - silence) else LONG_LEASE
-        return body.host.frozen_until + TO_ASK * SECOND >= now and silence >= (lease - LONGEST_LAG) * SECOND
+            self.require(slot == body.slot or body.cause == "message", f"false success: {body.name} as {entry}")
+            twice = any(e.recorded and not self._excuses.rolled_back(e.claim) for e in self.attempts[body.slot])
+            self.require(not twice or self._excuses.rolled_back(body.claim), f"repeat: {slot} has two successes")
+            body.recorded = True
 
     def _require_holder(self, body, what):
-        replaced = any(self._holders[lease] is not body for lease in leases_of(body.chain, body.step))
-        self._require(not replaced, f"late write: {body.name} {what} after it was replaced")
+        later = {self._latest[slot] for slot in body.slots} - {body}
+        replaced = any(not self._excuses.rolled_back(other.claim) for other in later)
+        self.require(
+            not replaced or self._excuses.rolled_back(body.claim),
+            f"late write: {body.name} {what} after it was replaced",
+        )
 
-    def _require(self, condition, text):
+    # What must happen in the end
+
+    def stalled(self, steps, since):
+        """Those of `steps` that have had no success for an occurrence after `since`."""
+        moved = {
+            (b.chain, b.step) for b in self.bodies if b.recorded and b.cause == "schedule" and b.occurrence > since
+        }
+        return sorted(steps - moved)
+
+    def had_its_turn(self, slot):
+        return any(body.finished for body in self.attempts[slot]) or self.losses[slot] >= MOST_LOSSES
+
+    def require(self, condition, text):
         if not condition:
-            self.broken = True
-            at = (self._timeline.now - START) / SECOND
+            at = self._timeline.seconds
             self._timeline.failure = self._timeline.failure or Violation(f"{text}, at {at:.3f} s")

@@ -12,12 +12,13 @@ START = 1_800_000_000 * SECOND
 
 
 class Host:
-    """What the threads of one process share. `skew` is how far its own clock is from the truth."""
+    """What the threads of one process share. `skew` is what its monotonic clock read at the start."""
 
     def __init__(self, skew=0):
         self.skew = skew
         self.alive = True
         self.frozen_until = 0
+        self.troubles = []
 
 
 class Timeline:
@@ -30,6 +31,10 @@ class Timeline:
         self.host = Host()
         #: Ends the run. A worker would swallow it, if it were only raised on one of its threads.
         self.failure = None
+
+    @property
+    def seconds(self):
+        return (self.now - START) / SECOND
 
     def spawn(self, host, function, after=0):
         self._wake(self.now + round(after * SECOND), host, greenlet(function, self._main))

@@ -1,10 +1,12 @@
 """A worker process: the real engine, its four threads and the app's middleware, on simulated threads."""
 
+from contextvars import ContextVar
+
 from dramatiq.broker import MessageProxy
 from dramatiq.brokers.stub import StubBroker
 from dramatiq.middleware import Retries
 
-from dramatiq_recurring import current_pass
+from dramatiq_recurring import LeaseLost, current_pass
 from dramatiq_recurring.backends.clock import Clock
 from dramatiq_recurring.backends.store import Store
 from dramatiq_recurring.fanout.scope import current_scope
@@ -12,9 +14,10 @@ from dramatiq_recurring.worker.adapter import messages
 from dramatiq_recurring.worker.adapter.intake import receive_successor
 from dramatiq_recurring.worker.context import Context
 from dramatiq_recurring.worker.engine import Engine
-from dramatiq_recurring.worker.passes import Delivery
+from dramatiq_recurring.worker.passes import Delivery, LocalPass
+from dramatiq_recurring.worker.queue.run_queue import Ordinary
 
-from . import releases
+from .excuses import Kind, Trouble
 from .link import Link
 from .model import Body
 from .timeline import SECOND, Host
@@ -22,21 +25,24 @@ from .timeline import SECOND, Host
 THREADS = 3
 POLL = 0.25
 
+_message = ContextVar("message")
+
 
 class Interrupter:
     """Stands in for the one that raises in a thread. The body stops its work at once, and raises when it next wakes."""
 
-    sent = body = None
+    sent = listener = None
 
     def arm(self):
         pass
 
-    disarm = arm
+    def disarm(self):
+        self.listener = None
 
     def interrupt(self, exception):
-        self.sent = exception
-        if self.body is not None:
-            self.body.working = False
+        if self.listener is not None and self.sent is not exception:
+            self.sent = exception
+            self.listener(lost=exception is LeaseLost)
 
 
 class Broker(StubBroker):
@@ -45,56 +51,75 @@ class Broker(StubBroker):
         self._world = world
 
     def enqueue(self, message, *, delay=None):
-        """The retry of a message that was sent by hand is dropped, since no promise here depends on it."""
         if messages.OPTION in message.options:
-            self._world.send(message)
+            self._world.send_successor(message)
+        else:
+            self._world.deliver(message, after=(delay or 0) / 1000)
         return message
 
 
 class Worker(Host):
-    def __init__(self, world, name, release, skew):
+    def __init__(self, world, name, release, skew, *, has_presence):
         super().__init__(skew)
         self.name, self.release = name, release
         self._world, self._timeline = world, world.timeline
-        self.link = Link(world, name)
+        self.link = Link(world, self, has_presence=has_presence)
         self.engine = None
-        self._bodies = []
+        #: When it was told to stop or was killed, and when it was gone.
+        self.stopped = self.died = None
+        self.booted = self._timeline.now
+        #: Sent messages that it has been given and has not acknowledged, and the ordinary ones that wait for a thread.
+        self._unacked, self._ordinary = [], []
         self._timeline.spawn(self, self._boot)
 
-    def crash(self):
-        self.alive = False
-        self.link.disconnect()
-        for body in self._bodies:
-            body.working = False
+    def crash(self, *, noticed=True):
+        if self.alive:
+            self.alive, self.died = False, self._timeline.now
+            self.stopped = self.stopped or self.died
+            for delivery in self._unacked:
+                self._world.deliver(delivery.message.copy(), after=1)
+            if noticed:
+                self.link.disconnect()
 
     def freeze(self, seconds):
-        self.frozen_until = max(self.frozen_until, self._timeline.now + round(seconds * SECOND))
+        self.frozen_until = max(self.frozen_until, self._world.later(seconds))
+        self.troubles.append(Trouble(Kind.FROZEN, self._timeline.now, self.frozen_until))
 
     def shut_down(self):
+        self.stopped = self.stopped or self._timeline.now
         self._timeline.spawn(self, self._shut_down)
 
-    def receive(self, message):
+    def receive_successor(self, message):
         receive_successor(self.engine, MessageProxy(message.copy()))
 
-    def receive_sent(self, actor, message_id):
-        """A message that someone sent by hand. It is lost if this worker goes, which no promise here depends on."""
-        context = self.engine.context
-        if actor in context.plan.gated:
-            message = MessageProxy(context.broker.get_actor(actor).message().copy(message_id=message_id))
-            local = messages.of_sent(context, message)
-            local.delivery = Delivery(self, message, message)
-            self.engine.lifecycle.offer(local)
+    def receive(self, message):
+        """It is this worker's from now, though a frozen one doesn't know that yet."""
+        proxy = MessageProxy(message)
+        self._unacked.append(delivery := Delivery(self, proxy, proxy))
+        self._timeline.spawn(self, lambda: self._take_in(delivery))
 
     def settle(self, delivery):
         self.engine.context.broker.emit_before("ack", delivery.message)
+        self._unacked.remove(delivery)
 
     def waiting(self):
-        """There are no ordinary messages."""
-        return ()
+        return [Ordinary(delivery.message.actor_name, 0, delivery) for delivery in self._ordinary]
+
+    def remove(self, delivery):
+        self._ordinary.remove(delivery)
+
+    def _take_in(self, delivery):
+        if delivery.message.actor_name in self.engine.context.plan.gated:
+            local = messages.of_sent(self.engine.context, delivery.message)
+            local.delivery = delivery
+            self.engine.lifecycle.offer(local)
+        else:
+            self._ordinary.append(delivery)
+            self.engine.dispatcher.notify()
 
     def _boot(self):
         broker = Broker(self._world)
-        recurring = releases.build(self.release, broker, self._body)
+        recurring = self.release.build(broker, self._body)
         store, plan = Store(self.link, Clock()), recurring.catalog.plan(broker)
         context = Context(broker, store, plan, (), threads=THREADS, enabled=True, handoff=True)
         context.worker = self.name
@@ -104,8 +129,13 @@ class Worker(Host):
             self._timeline.spawn(self, self._serve)
 
     def _serve(self):
-        while not self.engine.context.stopping and not self._world.closed:
-            self.engine.runner.work(1, self)
+        engine, timeline = self.engine, self._timeline
+        while not engine.context.stopping and not self._world.closed:
+            if (work := engine.runner.work(1, self)) is not None:
+                delivery, began = work.item, timeline.now
+                _message.set(delivery.message)
+                engine.processor.process(delivery.message, delivery)
+                engine.dispatcher.ended(work.actor, timeline.now - began)
 
     def _shut_down(self):
         self.engine.drain()
@@ -115,30 +145,58 @@ class Worker(Host):
         self.engine.leave()
         self.crash()
 
-    def _body(self):
-        local = current_scope.get()
-        hold = local.hold
-        chain = releases.chain_of(hold.step)
-        body = Body(self, self.name, chain, hold.step, hold.occurrence, hold.cause, local.token, local.started)
-        local.body.body = body
-        state = self._world.model.start(body)
-        self._bodies.append(body)
+    def _body(self, shop=0):
+        world, local = self._world, current_scope.get()
+        if not isinstance(local, LocalPass):
+            return self._ordinary_body(_message.get())
+        first_name, hold = world.app.first_name, local.hold
+        sent = hold.cause == "message"
+        chain = first_name((self.release.chain_of(hold.step) or "") if sent else current_pass().chain)
+        body = Body(
+            self,
+            chain,
+            first_name(hold.step),
+            local.message.message_id if sent else hold.occurrence,
+            hold.cause,
+            current_pass().token,
+            local.started,
+            ({f"chain:{chain}": 1} if chain else {}) | self.release.limits(hold.step, shop),
+            [f"chain:{chain}" if key.startswith("chain:") else key for key in local.keys],
+        )
+        local.body.listener = lambda lost: world.model.interrupt(body, lost=lost)
+        world.model.start(body, hold.ticket, current_pass().state)
         try:
-            self._work(body, local.body, state)
+            return self._work(body, local.body, self.release.jobs[hold.step].seconds)
         finally:
-            body.working = False
-            self._bodies.remove(body)
+            body.ended = self._timeline.now
 
-    def _work(self, body, interrupter, state):
-        timeline, random = self._timeline, self._timeline.random
-        end = timeline.now + random.uniform(0, releases.DURATIONS[body.step]) * SECOND
-        while body.working and timeline.now < end:
-            timeline.sleep(min(POLL, (end - timeline.now) / SECOND))
+    def _work(self, body, interrupter, longest):
+        world, timeline, random = self._world, self._timeline, self._timeline.random
+        body.blocked = random.random() < world.blocking
+        end = world.later(random.uniform(world.shortest, 1) * (min(longest, 0.5) if world.recovering else longest))
+        while body.working and timeline.now < end and not (world.recovering and longest > 20):
+            timeline.sleep(min(max(POLL, longest / 100), (end - timeline.now) / SECOND))
+        body.blocked = False
         # An interrupted body may still return as if all were well.
         if interrupter.sent and random.random() < 0.5:
+            body.finished = interrupter.sent is not LeaseLost
             raise interrupter.sent
-        if random.random() < 0.5:
-            current_pass().save(state)
-        if self._world.failing and random.random() < 0.5:
+        if body.chain and random.random() < world.saving:
+            body.finished = True
+            try:
+                current_pass().save(body.number)
+            except LeaseLost:
+                body.finished = False
+                world.model.interrupt(body, lost=True)
+                raise
+            world.model.saved(body)
+        body.finished = True
+        if world.failing and random.random() < 0.5:
             raise RuntimeError("It fails")
         body.succeeded = True
+        world.unfinished.pop(body.occurrence, None)
+
+    def _ordinary_body(self, message):
+        self._world.model.check_time(message.actor_name, message.options["sent_at"])
+        self._timeline.sleep(self.release.jobs[message.actor_name].seconds)
+        self._world.unfinished.pop(message.message_id, None)

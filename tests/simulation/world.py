@@ -1,42 +1,45 @@
 """Three workers, a backend, an unreliable broker and an operator."""
 
 import itertools
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from unittest import mock
 
-from dramatiq_recurring.backends import MemoryBackend
-from dramatiq_recurring.backends.clock import Clock
-from dramatiq_recurring.backends.store import Store
-from dramatiq_recurring.errors import BackendError, ChainNotFound
-from dramatiq_recurring.operations.control import Control
+from dramatiq import Message
 
-from .link import Link
+from dramatiq_recurring.backends import MemoryBackend
+from dramatiq_recurring.rules.units import from_datetime
+
+from .excuses import TO_VOUCH, Excuses, Kind, Rollback, Trouble
 from .model import Model, Violation
-from .releases import RELEASES
+from .on_call import Operator
 from .threads import as_threading_module
-from .timeline import SECOND, Host, Timeline
+from .timeline import SECOND, START, Host, Timeline
 from .worker import Interrupter, Worker
 
 SIZE = 3
-#: Seconds for a lease to expire, an old release's manifest to lapse, and the slowest pass to run twice.
+#: Seconds for a lease to expire, an old release's manifest to lapse, and the slowest chain to run twice.
 RECOVERY = 210
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, app, size=SIZE):
+        self.app, self.release = app, app.releases[0]
         self.timeline = Timeline(seed)
         self.backend = MemoryBackend()
-        self.model = Model(self.timeline)
-        self.release = 0
-        self.failing = False
-        #: The chance that the broker loses, repeats or delays a message.
+        self.excuses = Excuses(self.timeline)
+        self.model = Model(self.timeline, app, self.excuses)
+        self.operator = Operator(self)
+        self.failing = self.recovering = self.closed = False
+        #: The chance that a body is one long call, and that it saves state; and its least share of its longest time.
+        self.blocking, self.saving, self.shortest = 0.3, 0.5, 0
+        #: The chance that the broker loses, repeats or delays a successor.
         self.mischief = {}
-        self.operator = Link(self, "operator")
-        self._paused = set()
+        #: The actor of each message that has been sent and has not succeeded, by its id.
+        self.unfinished = {}
+        self.down_until = self.clock_step = 0
         self._numbers = itertools.count(1)
         self._patches = ExitStack()
-        self.closed = False
         time, threading = self.timeline.as_time_module(), as_threading_module(self.timeline)
         stand_ins = {
             "dramatiq.common.uniform": self.timeline.random.uniform,
@@ -51,75 +54,156 @@ class World:
             stand_ins[f"dramatiq_recurring.worker.{module}.threading"] = threading
         for name, stand_in in stand_ins.items():
             self._patches.enter_context(mock.patch(name, stand_in))
-        self.workers = [self._boot() for _ in range(SIZE)]
-        self._retired = []
+        self._everyone = []
+        self.workers = [self.boot() for _ in range(size)]
+        self.take_snapshot()
 
-    def close(self):
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
         self.closed = True
         with self._patches:
             self.timeline.close()
 
-    def later(self, seconds):
-        return self.timeline.now + seconds * SECOND
+    def run(self, seconds):
+        self.timeline.run(seconds)
 
-    def replace(self, slot, *, crash):
+    def later(self, seconds):
+        return self.timeline.now + round(seconds * SECOND)
+
+    # Workers
+
+    def boot(self, *, has_presence=True):
+        for rollback in self.excuses.rollbacks:
+            just_back = rollback.back - 0.01 * SECOND <= self.timeline.now <= rollback.back + TO_VOUCH
+            rollback.unnoticed |= just_back and rollback.to < START + SECOND
+        skew = self.timeline.random.randrange(600 * SECOND)
+        self._everyone.append(Worker(self, f"w{next(self._numbers)}", self.release, skew, has_presence=has_presence))
+        return self._everyone[-1]
+
+    def replace(self, slot, *, crash, has_presence=True):
         old = self.workers[slot]
         old.crash() if crash else old.shut_down()
-        self._retired.append(old)
-        self.workers[slot] = self._boot()
+        self.workers[slot] = self.boot(has_presence=has_presence)
 
-    def await_pass(self, name):
+    def await_pass(self, name, patience=8):
         """Run until this chain or step is at work, and give its body. None if that takes too long."""
-        for _ in range(40):
-            for body in self.model.bodies[-20:]:
+        for _ in range(5 * patience):
+            for body in self.model.bodies[-40:]:
                 if body.working and name in (body.chain, body.step):
                     return body
-            self.timeline.run(0.2)
+            self.run(0.2)
         return None
 
-    def send(self, message):
+    # The backend
+
+    def written(self, host, asked_at, write):
+        for new, old in self.app.renames.items():
+            keys = [f"chain:{new}", f"chain:{old}"]
+            rows = self.backend.read(keys)[1] if write.key in keys and old not in self.model.forked else ()
+            if sum(b'"chain"' in row[2] for row in rows) == 2:
+                self.model.require(self.excuses.may_fork(self.workers, new), f"fork: {old} exists beside {new}")
+                self.model.forked.add(old)
+        self.model.written(host, asked_at, write)
+
+    def take_snapshot(self):
+        if self.timeline.now >= self.down_until:
+            self._snapshot = self.timeline.now, self.backend.snapshot()
+
+    def restart_backend(self, seconds, *, roll_back=False, new_lineage=False):
+        """With a `new_lineage` it has lost nothing, but can't show that."""
+        now = self.timeline.now
+        self._take_backend_away(seconds)
+        if roll_back:
+            seen = {worker: self._restorable(worker) for worker in self._everyone if worker.alive}
+            self.excuses.rollbacks.append(Rollback(self._snapshot[0], now, self.down_until, seen))
+        self.backend.restart(self._snapshot[1] if roll_back else self.backend.snapshot() if new_lineage else None)
+
+    def isolate_backend(self, seconds):
+        """The server runs on, and closes every connection."""
+        self._take_backend_away(seconds)
+        for worker in self._everyone:
+            worker.link.disconnect()
+
+    def _restorable(self, worker):
+        """A chain that is missing may have been removed on purpose, so only a worker that declares it puts it back."""
+        kept = {row[0] for row in self._snapshot[1].scan("")} | {f"chain:{name}" for name in worker.release.chains}
+        return {key: at for key, at in worker.link.seen.items() if key in kept or not key.startswith("chain:")}
+
+    def _take_backend_away(self, seconds):
+        self.down_until = max(self.down_until, self.later(seconds))
+        self.excuses.outages.append(Trouble(Kind.OUTAGE, self.timeline.now, self.down_until))
+
+    # The broker
+
+    def send_successor(self, message):
         random = self.timeline.random
         lost, repeated, late = (random.random() < self.mischief.get(kind, 0) for kind in ("lose", "repeat", "delay"))
         for _ in range(0 if lost else 3 if repeated else 1):
             delay = random.uniform(0, 30 if late else 0.02)
-            self.timeline.spawn(Host(), lambda: self._arrive(message), after=delay)
+            self.timeline.spawn(Host(), partial(self._successor_arrives, message), after=delay)
 
-    def send_by_hand(self, slot, actor):
-        worker = self.workers[slot]
-        self.timeline.spawn(worker, partial(worker.receive_sent, actor, f"m{next(self._numbers)}"))
+    def send(self, actor, shop=0, worker=None):
+        options = {"sent_at": self.timeline.now}
+        message = Message("default", actor, (), {"shop": shop}, options, f"m{next(self._numbers)}", 0)
+        self.unfinished[message.message_id] = actor
+        worker.receive(message) if worker else self.deliver(message)
 
-    def operate(self, command, name):
-        def call():
-            with suppress(BackendError, ChainNotFound):
-                getattr(Control(Store(self.operator, Clock())), command)(name)
+    def deliver(self, message, after=0):
+        """The broker never loses a sent message. It keeps one until a worker that knows its actor takes it."""
 
-        if command == "pause":
-            self._paused.add(name)
-        self.timeline.spawn(Host(), call)
+        def arrive():
+            able = [each for each in self.workers if each.stopped is None and message.actor_name in each.release.jobs]
+            self.timeline.random.choice(able).receive(message) if able else self.deliver(message, after=5)
+
+        self.timeline.spawn(Host(), arrive, after=after)
+
+    def _successor_arrives(self, message):
+        worker = self.timeline.random.choice(self.workers)
+        self.timeline.spawn(worker, partial(worker.receive_successor, message))
+
+    # The end
 
     def recover(self):
-        """Stop all faults, finish the deploy, and require every chain to move on."""
+        """Stop all faults, finish the deploy, and require every chain to move on and every promised pass to run."""
         self.failing, self.mischief = False, {}
-        for link in [self.operator, *(worker.link for worker in self.workers + self._retired)]:
-            link.heal()
+        for worker in self._everyone:
+            worker.link.heal()
         for slot, worker in enumerate(self.workers):
-            if not worker.alive or worker.release != self.release:
+            if not worker.alive or worker.release is not self.release:
                 self.replace(slot, crash=False)
-        # Past any pause that is still on its way.
-        self.timeline.run(1)
-        for name in sorted(self._paused):
-            self.operate("resume", name)
-        stalled = partial(self.model.stalled, RELEASES[self.release], self.timeline.now)
-        for _ in range(RECOVERY):
-            self.timeline.run(1)
-            if not stalled():
+        # Past any pause that is still on its way, or has yet to be put back.
+        quiet_at = max(self.down_until, *(worker.frozen_until for worker in self._everyone), self.timeline.now)
+        self.run((quiet_at - self.timeline.now) / SECOND + 5)
+        self.recovering, since = True, self.timeline.now
+        for elapsed in range(RECOVERY):
+            for name in self.app.chains if self.operator.paused and not elapsed % 30 else ():
+                self.operator.resume(name)
+            self.run(1)
+            if not (owed := self._owed(since)):
                 return
-        raise Violation(f"dead: {stalled()} had no success in the {RECOVERY} s after the last fault")
+        raise Violation(f"{owed}, {RECOVERY} s after the last fault")
 
-    def _boot(self):
-        skew = self.timeline.random.randrange(-300 * SECOND, 300 * SECOND)
-        return Worker(self, f"w{next(self._numbers)}", self.release, skew)
-
-    def _arrive(self, message):
-        worker = self.timeline.random.choice(self.workers)
-        self.timeline.spawn(worker, partial(worker.receive, message))
+    def _owed(self, since):
+        model, release, first_name = self.model, self.release, self.app.first_name
+        frequent = [name for name, chain in release.chains.items() if chain.lease < 120]
+        steps = {(first_name(name), first_name(step)) for name in frequent for step in release.steps(name)}
+        if stalled := model.stalled(steps, since):
+            return f"dead: {stalled} had no success"
+        if lost := [(key, actor) for key, actor in self.unfinished.items() if actor in release.jobs]:
+            return f"dropped: the messages {lost} have not succeeded"
+        promised = [slot for slot, excused in self.operator.promised.items() if not excused()]
+        for name, chain in release.chains.items():
+            if not isinstance(chain.schedule, str):
+                promised.append((name, name, from_datetime(chain.schedule), "schedule"))
+        # A rollback to before a chain was made starts it afresh, from its next occurrence.
+        for name, period in self.app.complete.items():
+            times = [body.occurrence for body in model.bodies if (body.chain, body.cause) == (name, "schedule")]
+            period *= SECOND
+            if not any(self.excuses.forgotten(f"chain:{name}", body.claim.at) for body in model.bodies[:1]):
+                promised += [
+                    (name, name, at, "schedule") for at in range(-(-times[0] // period) * period, since, period)
+                ]
+        missing = [slot for slot in promised if slot[0] not in model.forked and not model.had_its_turn(slot)]
+        return missing and f"left out: {missing} had no pass"

@@ -1,0 +1,90 @@
+"""Coincidences that random faults seldom reach, each set up on purpose and judged by the same model."""
+
+import pytest
+
+from . import apps
+from .world import World
+
+seeds = pytest.mark.parametrize("seed", range(3))
+
+
+@seeds
+def test_a_claim_that_lands_after_its_key_was_used_and_deleted_starts_nothing_with_its_old_token(seed):
+    with World(seed, apps.LIMITS) as world:
+        world.run(1)
+        slow, other = world.workers[:2]
+        slow.link.before_commit(lambda write: "%7B1" in write.key, lambda: slow.freeze(20))
+        world.send("sync", shop=1, worker=slow)
+        world.run(1)
+        world.send("sync", shop=1, worker=other)
+        world.run(25)
+        assert not world.unfinished
+
+
+@seeds
+def test_a_worker_that_boots_as_an_outage_ends_leaves_time_to_record_what_ended(seed):
+    with World(seed, apps.alone(3), size=1) as world:
+        world.shortest = 0.9
+        world.await_pass("job")
+        world.restart_backend(130)
+        world.run(130)
+        world.workers.append(world.boot())
+        world.run(10)
+        assert world.model.bodies[0].recorded
+
+
+def test_a_new_schedule_between_an_early_claim_and_its_time_repeats_nothing():
+    # The operator's write must be decided in the 30 ms between them.
+    for lead in range(30, 90, 3):
+        with World(lead, apps.alone(0.1, "*/10 * * * * *"), size=1) as world:
+            world.run(10 - lead / 1000)
+            world.operator.override("job", 5)
+            world.run(6)
+            assert len(world.model.bodies) == 2
+
+
+def beside_the_new_name(seed):
+    """One worker of the release that has the old name, and one of the release that renames it."""
+    world = World(seed, apps.EDITS, size=1)
+    world.shortest, world.saving = 0.9, 1
+    world.release = world.app.releases[1]
+    return world
+
+
+@seeds
+def test_an_old_worker_that_wakes_after_a_rename_does_not_start_the_old_name_afresh(seed):
+    with beside_the_new_name(seed) as world:
+        world.run(5)
+        world.workers.append(world.boot())
+        world.workers[0].freeze(30)
+        world.run(50)
+        world.restart_backend(1, new_lineage=True)
+        world.run(30)
+        assert world.await_pass("report", patience=11).host is world.workers[1]
+        assert not world.model.forked
+        # The deploy is undone.
+        world.workers[1].crash()
+        world.run(20)
+        assert world.await_pass("report", patience=11).host is world.workers[0]
+
+
+@seeds
+def test_a_rename_after_an_outage_leaves_time_to_record_what_ended(seed):
+    with beside_the_new_name(seed) as world:
+        world.saving = 0
+        world.run(5)
+        world.workers += [world.boot() for _ in range(3)]
+        body = world.await_pass("report")
+        world.isolate_backend(20)
+        world.run(50)
+        assert body.recorded
+
+
+@seeds
+def test_a_worker_that_booted_during_an_outage_does_not_take_an_emptied_backend_for_a_new_one(seed):
+    with World(seed, apps.alone(1, "every 24h", lease=120), size=1) as world:
+        world.run(5)
+        world.restart_backend(10, roll_back=True)
+        world.workers += [world.boot() for _ in range(4)]
+        world.run(140)
+        assert len(world.model.bodies) == 1
