@@ -129,6 +129,36 @@ def test_the_postgres_broker_loses_no_waiting_message(make_fleet, postgres_serve
     assert_no_overlap(fleet.events())
 
 
+def test_messages_fetched_as_the_broker_goes_down_still_run(make_fleet, postgres_server, namespace):
+    """The broker never delivers again what a living worker has fetched, and is not there to take it back."""
+    fleet, count = make_fleet(postgres_broker_url(postgres_server, namespace), postgres_server.url), 100
+    outage = """
+    from dramatiq_postgres.broker import PostgresConsumer
+
+    fetch, requeue, outages = PostgresConsumer.__next__, PostgresConsumer.requeue, []
+
+    def fetch_until_the_outage(consumer):
+        if len(consumer.buffer) > 1 and not outages:
+            outages.append(consumer)
+            note("outage")
+            raise dramatiq.ConnectionClosed("the server is shutting down")
+        return fetch(consumer)
+
+    def requeue_unless_down(consumer, messages):
+        if consumer in outages:
+            raise dramatiq.ConnectionClosed("the server is down")
+        requeue(consumer, messages)
+
+    PostgresConsumer.__next__, PostgresConsumer.requeue = fetch_until_the_outage, requeue_unless_down
+    """
+    write_ledger(fleet, more=outage)
+    fleet.set("go")
+    send_refunds(fleet, count)
+    fleet.start()
+    fleet.wait_for("outage")
+    assert set(wait_for_refunds(fleet, count).values()) == {1}
+
+
 def test_keys_under_one_limit_do_not_stall_each_other(make_fleet, redis_server):
     """Each process has messages of every key in line, so places kept in the wrong order would block them all."""
     fleet, count = make_fleet(redis_server.url), 150

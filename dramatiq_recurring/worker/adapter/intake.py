@@ -176,12 +176,13 @@ class Intake:
         # Dramatiq forgets what a Redis or Postgres consumer has fetched and not yet handed over.
         fetched = [MessageProxy(Message.decode(data)) for data in getattr(consumer, "message_cache", ()) if data]
         fetched += map(MessageProxy, getattr(consumer, "buffer", ()))
+        unacknowledged = [delivery.received for delivery in deliveries] + fetched
         try:
-            if deliveries or fetched:
-                self._thread.requeue_messages([delivery.received for delivery in deliveries] + fetched)
+            if unacknowledged:
+                self._thread.requeue_messages(unacknowledged)
         except Exception:
             # The broker is down, and won't deliver them again while this worker lives. RabbitMQ would, but has no
             # `requeue` that could fail.
-            for delivery in deliveries:
-                self.receive(delivery.received)
+            for message in unacknowledged:
+                self.receive(message)
         self._close()
