@@ -11,7 +11,7 @@ class _NoRows(models.Manager):  # type: ignore[misc]
         return super().get_queryset().none()
 
 
-class Dashboard(models.Model):  # type: ignore[misc]
+class DashboardAccess(models.Model):  # type: ignore[misc]
     id = models.AutoField(primary_key=True)
     objects = _NoRows()
 

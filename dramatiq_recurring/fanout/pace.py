@@ -14,7 +14,7 @@ SLACK = 0.002
 _RATE = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?(?:/ ?|per )(.+)", re.IGNORECASE)
 
 
-class Pace:
+class Pacer:
     """Starts are evenly spaced, a pause earns no burst, and no span of one period has more than `count` of them.
 
     Times are monotonic seconds. The caller lets only one item at a time between `delay` and `start`.

@@ -20,7 +20,7 @@ from dramatiq.middleware import Interrupt
 from opentelemetry.trace import Span
 
 from .outcomes import FanOutError, ItemOutcome
-from .pace import Pace
+from .pace import Pacer
 from .scope import DEFAULT_FAN_OUT_LIMIT, Scope, current_scope
 from .slots import SlotRequest, Slots
 from .spans import Spans
@@ -60,7 +60,7 @@ class Job(SlotRequest):
 current_job: ContextVar[Job | None] = ContextVar("dramatiq_recurring.fan_out.job", default=None)
 
 
-class Shared:
+class FanOutGroup:
     """What the fan-outs of one scope have in common."""
 
     def __init__(self, cap: int | None) -> None:
@@ -87,7 +87,7 @@ class FanOut(ABC):
         streaming: bool,
     ) -> None:
         check_arguments(fn, limit, tolerate)
-        self.pace = None if rate is None else Pace(rate)
+        self.pace = None if rate is None else Pacer(rate)
         self.fn = fn
         self.items = items
         self.tolerate = tolerate
@@ -98,7 +98,7 @@ class FanOut(ABC):
         self.owns_scope = scope is None
         self.scope = Scope() if scope is None else scope
         cap = None if scope is None else scope.fan_out_limit
-        self.shared: Shared = self.scope.shared.setdefault("fan_out", Shared(cap))
+        self.shared: FanOutGroup = self.scope.shared.setdefault("fan_out", FanOutGroup(cap))
         self.parent = current_job.get()
         if self.parent is not None and self.parent.run.scope is not scope:
             self.parent = None

@@ -23,7 +23,7 @@ from ..rules.units import from_datetime, to_datetime
 from ..schedules import as_schedule, parse_duration
 from ..status import BackfillPlan, ChainStatus, Triggered, TriggerResult
 from . import describing, names, occurrences
-from .names import Found
+from .names import Match
 from .reports import Reports
 
 REASON_LIMIT = 1000
@@ -188,13 +188,13 @@ class Control(Reports):
     def _timezone(self) -> str:
         return "UTC"
 
-    def _select(self, pattern: ActorLike) -> list[Found]:
+    def _select(self, pattern: ActorLike) -> list[Match]:
         selected = sorted(names.select(self.store, pattern), key=lambda found: found.chain.name)
         if not selected:
             raise ChainNotFound(f"No chain's name matches {pattern!r}.")
         return selected
 
-    def _act_on(self, found: Found, rule: Rule, action: str, by: str | None, detail: str = "") -> bool:
+    def _act_on(self, found: Match, rule: Rule, action: str, by: str | None, detail: str = "") -> bool:
         """Gives whether that changed the chain."""
         changed = self._act([found], rule, action, by, detail)
         if not changed:
@@ -202,7 +202,7 @@ class Control(Reports):
         return changed[found.chain.name]
 
     def _act(
-        self, selected: Sequence[Found], rule: Rule, action: str, by: str | None, detail: str = ""
+        self, selected: Sequence[Match], rule: Rule, action: str, by: str | None, detail: str = ""
     ) -> dict[str, bool]:
         """Apply a rule to each chain, and note it where it made a difference. Gives, by name, whether it did."""
         who, changed = _who(by), {}
@@ -216,7 +216,7 @@ class Control(Reports):
 
         return {record.chain.name: changed[record.chain.name] for record in self._apply(selected, act) if record.chain}
 
-    def _apply(self, selected: Sequence[Found], rule: Callable[[Record, int], Record]) -> list[Record]:
+    def _apply(self, selected: Sequence[Match], rule: Callable[[Record, int], Record]) -> list[Record]:
         edits = [Apply(chain_key(found.chain.name), rule) for found in selected]
         self.store.update(edits)
         for found, edit in zip(selected, edits, strict=True):

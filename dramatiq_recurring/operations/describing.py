@@ -53,7 +53,7 @@ def past_pass(entry: Entry) -> PastPass:
     )
 
 
-def action(stored: records.Action) -> Action:
+def action(stored: records.ActionEntry) -> Action:
     return Action(stored.action, to_datetime(stored.at), stored.by, stored.detail or None)
 
 
@@ -139,7 +139,7 @@ def _options(spec: Spec) -> dict[str, object]:
     return stored | {"catch_up": spec.catch_up} | {name: value for name, value in own.items() if value}
 
 
-def _override(order: records.Override) -> Override:
+def _override(order: records.OverrideOrder) -> Override:
     return Override(order.schedule, order.declared, order.by, to_datetime(order.at))
 
 

@@ -19,14 +19,14 @@ from ..rules.records import CHAIN_PREFIX, Chain, Record, chain_key, escape
 _SAMPLE = 1000
 
 
-class Found(NamedTuple):
+class Match(NamedTuple):
     snapshot: Snapshot
     chain: Chain
     #: Set if the name was that of one step of a sequence.
     step: str | None = None
 
 
-def find(store: Store, actor: ActorLike, *, exact: bool = False) -> Found:
+def find(store: Store, actor: ActorLike, *, exact: bool = False) -> Match:
     """The chain that a name means. Unless `exact`, it may also name a step: by itself, or as `sequence/step`."""
     name = actor_name(actor)
     if (found := lookup(store, name)) is not None:
@@ -49,22 +49,22 @@ def find(store: Store, actor: ActorLike, *, exact: bool = False) -> Found:
     raise ChainNotFound(f"There is no chain named {name!r}.{hint if known else ' The backend has no chains.'}")
 
 
-def lookup(store: Store, name: str) -> Found | None:
+def lookup(store: Store, name: str) -> Match | None:
     """The chain with exactly this name, in one read."""
     key = chain_key(name)
     snapshot = store.read([key]).get(key)
     chain = snapshot and readable(name, snapshot).chain
-    return Found(snapshot, chain) if snapshot and chain else None
+    return Match(snapshot, chain) if snapshot and chain else None
 
 
-def whole(store: Store, name: ActorLike) -> Found:
+def whole(store: Store, name: ActorLike) -> Match:
     found = find(store, name)
     if found.step is not None:
         raise ChainNotFound(f"{actor_name(name)!r} is a step. Name its sequence, {found.chain.name!r}.")
     return found
 
 
-def select(store: Store, pattern: ActorLike, *, steps: bool = False) -> Iterator[Found]:
+def select(store: Store, pattern: ActorLike, *, steps: bool = False) -> Iterator[Match]:
     """The chain with this name or, failing that, all whose whole names match, where `*` is any text. In no order.
 
     With `steps`, a step's name gives its sequence.
@@ -77,7 +77,7 @@ def select(store: Store, pattern: ActorLike, *, steps: bool = False) -> Iterator
     return _matches(store, name)
 
 
-def _matches(store: Store, pattern: str) -> Iterator[Found]:
+def _matches(store: Store, pattern: str) -> Iterator[Match]:
     prefix, *middle, suffix = pattern.split("*")
     # Atomic groups, so that no pattern takes long.
     inner = "".join(f"(?>.*?{re.escape(part)})" for part in middle)
@@ -86,17 +86,17 @@ def _matches(store: Store, pattern: str) -> Iterator[Found]:
     for key, snapshot in store.scan(CHAIN_PREFIX + escape(prefix)):
         if (chain := snapshot.record.chain) is not None and key not in seen and matches(chain.name):
             seen.add(key)
-            yield Found(snapshot, chain)
+            yield Match(snapshot, chain)
 
 
-def _candidates(store: Store, name: str) -> Iterator[Found]:
+def _candidates(store: Store, name: str) -> Iterator[Match]:
     """Sequences are always declared, so the manifests lead to them however many run-time chains there are."""
     fleet = store.fleet.record.fleet
     manifests = read_manifests(store, list(fleet.manifests if fleet else ()))
     names = {chain for manifest in manifests.values() for chain in manifest.chains}
     declared = store.read(map(chain_key, names | {name.partition("/")[0]})).values()
     sample = (snapshot for _, snapshot in islice(store.scan(CHAIN_PREFIX), _SAMPLE))
-    return (Found(snapshot, snapshot.record.chain) for snapshot in (*declared, *sample) if snapshot.record.chain)
+    return (Match(snapshot, snapshot.record.chain) for snapshot in (*declared, *sample) if snapshot.record.chain)
 
 
 def name_in(key: str) -> str:

@@ -18,7 +18,7 @@ from ..rules.units import from_timedelta, to_datetime
 from ..schedules import parse_duration
 from ..status import Action, ChainDetail, ChainStatus, LeaseStatus, PastPass, Upcoming, WorkerStatus
 from . import describing, leases, names, occurrences
-from .names import Found
+from .names import Match
 
 UPCOMING_LIMIT = 1_000_000
 _WHEN_AND_NAME = itemgetter(0, 1)
@@ -92,7 +92,7 @@ class Reports:
     def activity(self, name: ActorLike) -> list[PastPass | Action]:
         """`history`, with what operators did beside the passes."""
         return [
-            describing.action(item) if isinstance(item, records.Action) else describing.past_pass(item)
+            describing.action(item) if isinstance(item, records.ActionEntry) else describing.past_pass(item)
             for item in self._history(names.find(self.store, name))
         ]
 
@@ -160,9 +160,9 @@ class Reports:
         found, now = processes(self.store), self.store.clock.now()
         return [describing.worker(name, process, now) for name, process in found.items()]
 
-    def _history(self, found: Found) -> list[records.Entry | records.Action]:
+    def _history(self, found: Match) -> list[records.Entry | records.ActionEntry]:
         items = history.read(found.chain, self.store.backend.history(chain_key(found.chain.name)))
-        return [item for item in items if isinstance(item, records.Action) or found.step in (None, item.step)]
+        return [item for item in items if isinstance(item, records.ActionEntry) or found.step in (None, item.step)]
 
     def _declarations(self) -> fleet.Declarations:
         store = self.store
@@ -171,7 +171,7 @@ class Reports:
         return fleet.Declarations(current, read_manifests(store, fleet.live(current, now)), now)
 
 
-def _passes(items: Iterable[records.Entry | records.Action], *, failures: bool) -> list[PastPass]:
+def _passes(items: Iterable[records.Entry | records.ActionEntry], *, failures: bool) -> list[PastPass]:
     wanted = (Outcome.FAILED, Outcome.LOST) if failures else tuple(Outcome)
     return [describing.past_pass(item) for item in items if isinstance(item, records.Entry) and item.outcome in wanted]
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from . import chains, grid, outcomes
-from .records import NO_ORDERS, Action, Backfill, Chain, Override, Record, Run
+from .records import NO_ORDERS, ActionEntry, Backfill, Chain, OverrideOrder, Record, Run
 
 
 def noted(chain: Chain, action: str, by: str, now: int, detail: str = "") -> Chain:
     number = chain.action.number + 1 if chain.action else 1
-    return replace(chain, action=Action(action, now, by, detail, number, chain.passes))
+    return replace(chain, action=ActionEntry(action, now, by, detail, number, chain.passes))
 
 
 def pause(chain: Chain, reason: str) -> Chain:
@@ -55,7 +55,7 @@ def reschedule(schedule: str | None, by: str, record: Record, chain: Chain, now:
     if schedule == (before and before.schedule) and schedule in (None, chain.spec.schedule):
         return chain
     declared = chains.declared_schedule(chain)
-    chain = chains.with_override(chain, None if schedule is None else Override(schedule, declared, by, now))
+    chain = chains.with_override(chain, None if schedule is None else OverrideOrder(schedule, declared, by, now))
     spec = replace(chain.spec, schedule=schedule or declared)
     if schedule is None and chain.run is None and grid.cadence(declared).once is not None:
         # It was a one-off that was moved, and it has had its pass.

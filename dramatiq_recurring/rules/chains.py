@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from . import grid, renames
-from .records import NO_ORDERS, Backfill, Cause, Chain, Override, Record, Run, Spec, StepState
+from .records import NO_ORDERS, Backfill, Cause, Chain, OverrideOrder, Record, Run, Spec, StepState
 from .terms import terms
 from .units import DAY, MINUTE, SECOND
 
@@ -72,7 +72,7 @@ def backfilling(chain: Chain | None) -> bool:
     return order is not None and order.run is not None
 
 
-def override(chain: Chain) -> Override | None:
+def override(chain: Chain) -> OverrideOrder | None:
     return chain.orders.override if chain.orders else None
 
 
@@ -85,7 +85,7 @@ def with_backfill(chain: Chain, order: Backfill) -> Chain:
     return replace(chain, orders=replace(chain.orders or NO_ORDERS, backfill=order))
 
 
-def with_override(chain: Chain, order: Override | None) -> Chain:
+def with_override(chain: Chain, order: OverrideOrder | None) -> Chain:
     orders = replace(chain.orders or NO_ORDERS, override=order)
     return replace(chain, orders=None if orders == NO_ORDERS else orders)
 

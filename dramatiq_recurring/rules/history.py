@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping
 import msgspec
 from msgspec.structs import replace
 
-from .records import Action, Cause, Chain, Entry, Record
+from .records import ActionEntry, Cause, Chain, Entry, Record
 from .terms import terms
 
 #: Bytes as it is stored, in JSON with only ASCII.
@@ -81,7 +81,7 @@ def split(record: Record, chain: Chain, before: Chain | None) -> tuple[Record, i
     return record, 0, ""
 
 
-def bundle(items: Iterable[Entry | Action], steps: Mapping[str, str]) -> str:
+def bundle(items: Iterable[Entry | ActionEntry], steps: Mapping[str, str]) -> str:
     """A history as the text of one slot, with these new names for its steps."""
     moved = [replace(item, step=steps.get(item.step, item.step)) if isinstance(item, Entry) else item for item in items]
     return _encode(moved) if moved else ""
@@ -91,15 +91,15 @@ def _encode(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def read(chain: Chain, slots: Iterable[bytes]) -> list[Entry | Action]:
+def read(chain: Chain, slots: Iterable[bytes]) -> list[Entry | ActionEntry]:
     """What is within the chain's limits, newest first. Anything unreadable is left out."""
     found = sorted(set(_decode(slots)), key=_order, reverse=True)
     limit = terms(chain.spec.options).history_limit
-    kept: list[Entry | Action] = []
+    kept: list[Entry | ActionEntry] = []
     occurrences: defaultdict[str, set[tuple[int, Cause]]] = defaultdict(set)
     actions = 0
     for item in found:
-        if isinstance(item, Action):
+        if isinstance(item, ActionEntry):
             actions += 1
             if actions <= ACTIONS_KEPT:
                 kept.append(item)
@@ -111,17 +111,17 @@ def read(chain: Chain, slots: Iterable[bytes]) -> list[Entry | Action]:
     return kept
 
 
-def _decode(slots: Iterable[bytes]) -> Iterable[Entry | Action]:
+def _decode(slots: Iterable[bytes]) -> Iterable[Entry | ActionEntry]:
     for data in slots:
         try:
             value = msgspec.json.decode(data)
             for item in value if isinstance(value, list) else [value]:
-                yield msgspec.convert(item, Action) if "action" in item else msgspec.convert(item, Entry)
+                yield msgspec.convert(item, ActionEntry) if "action" in item else msgspec.convert(item, Entry)
         except (msgspec.MsgspecError, TypeError, UnicodeError):
             continue
 
 
-def _order(item: Entry | Action) -> tuple[int, int, int]:
-    if isinstance(item, Action):
+def _order(item: Entry | ActionEntry) -> tuple[int, int, int]:
+    if isinstance(item, ActionEntry):
         return item.at, item.after, item.number
     return item.started, item.number, 0

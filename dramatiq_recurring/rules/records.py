@@ -135,7 +135,7 @@ class Entry(Frozen, frozen=True):
     traceback: str = ""
 
 
-class Action(Frozen, frozen=True):
+class ActionEntry(Frozen, frozen=True):
     """Something that an operator did, in a chain's history."""
 
     action: str
@@ -147,7 +147,7 @@ class Action(Frozen, frozen=True):
     after: int = 0
 
 
-class Override(Frozen, frozen=True):
+class OverrideOrder(Frozen, frozen=True):
     """An operator's schedule, which stands in for the declared one."""
 
     schedule: str
@@ -181,7 +181,7 @@ class Backfill(Frozen, frozen=True):
 class Orders(Frozen, frozen=True):
     """What operators have asked of a chain that lasts. rules/orders.py has where it is stored."""
 
-    override: Override | None = None
+    override: OverrideOrder | None = None
     backfill: Backfill | None = None
 
 
@@ -216,7 +216,7 @@ class Chain(Frozen, frozen=True):
     retries: int = 0
     retried: int = 0
     #: The latest.
-    action: Action | None = None
+    action: ActionEntry | None = None
     orders: Orders | None = None
     #: JSON of the history that it had under another name, on its way to the backend. Never in the stored record.
     inherited: str = ""

@@ -18,7 +18,7 @@ from ..rules.units import from_timedelta, to_datetime
 from ..schedules import parse_duration
 from .adapter.body import running_pass
 from .holder_writes import Renew
-from .passes import LocalPass, State
+from .passes import LocalPass, PassState
 
 #: Seconds that `save` keeps trying while the backend is down.
 _SAVE_PATIENCE = 5.0
@@ -121,7 +121,7 @@ stand_in: ContextVar[Pass | None] = ContextVar("dramatiq_recurring.stand_in", de
 
 
 def _check(local: LocalPass) -> None:
-    if local.state is not State.RUNNING:
+    if local.state is not PassState.RUNNING:
         raise LeaseLost(f"This pass of {local.title!r} has ended.")
     if local.interrupt is LeaseLost:
         _lose(local)

@@ -15,7 +15,7 @@ from ..schedules import format_duration
 from .context import Context
 from .holder_writes import Renew
 from .loops import IDLE, RETRY, Alarm, logger
-from .passes import LocalPass, State
+from .passes import LocalPass, PassState
 
 #: How often presence is checked, and progress is carried to the backend.
 _PULSE = SECOND
@@ -71,7 +71,7 @@ class Deadlines:
             self._asking_until = awake + _TO_ASK
         wait, dead = IDLE, []
         for local in tuple(self.passes):
-            if local.state is State.RUNNING and local.thread is not None and not local.thread.is_alive():
+            if local.state is PassState.RUNNING and local.thread is not None and not local.thread.is_alive():
                 dead.append(local)
             trusted_for = max(leases.trusted_until(local.hold) - latest, self._asking_until - awake)
             if trusted_for <= 0:
@@ -87,7 +87,7 @@ class Deadlines:
         for local in tuple(self.passes):
             if local.warned:
                 continue
-            if now < local.hold.warn_at or local.state is not State.RUNNING:
+            if now < local.hold.warn_at or local.state is not PassState.RUNNING:
                 wait = min(wait, local.hold.warn_at - now if now < local.hold.warn_at else RETRY)
                 continue
             local.warned = True

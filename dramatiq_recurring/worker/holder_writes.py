@@ -12,7 +12,7 @@ from ..rules import chains, leases, outcomes
 from ..rules.outcomes import Ending
 from ..rules.records import BLANK, Chain, Outcome, Record
 from . import successors
-from .passes import LocalPass, State
+from .passes import LocalPass, PassState
 
 
 def _reasserted(local: LocalPass, records: list[Record]) -> list[Record]:
@@ -35,7 +35,7 @@ class Renew(Edit):
     def decide(self, records: list[Record], now: int) -> Sequence[Record]:
         local, context = self._local, self._local.context
         self.held = False
-        if local.state not in (State.CLAIMED, State.RUNNING):
+        if local.state not in (PassState.CLAIMED, PassState.RUNNING):
             return records
         # Past the time that it trusts, another pass may have come and gone before the record was lost.
         if local.interrupt is not LeaseLost and context.clock.latest() < leases.trusted_until(local.hold):
@@ -64,7 +64,7 @@ class Renew(Edit):
 
     def after_write(self) -> None:
         local = self._local
-        if local.state in (State.CLAIMED, State.RUNNING):
+        if local.state in (PassState.CLAIMED, PassState.RUNNING):
             if not self.confirm():
                 local.stop(LeaseLost)
             elif local.hold.cancelled:

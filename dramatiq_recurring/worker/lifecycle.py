@@ -31,7 +31,7 @@ from .deadlines import Deadlines
 from .dispatcher import Dispatcher
 from .holder_writes import Finish
 from .loops import logger
-from .passes import LocalPass, State
+from .passes import LocalPass, PassState
 from .queue.threads import SLICE
 from .sender import Sender
 from .writer import Writer
@@ -94,7 +94,7 @@ class Lifecycle:
         record = local.records[0]
         assert record.hold is not None
         local.context, local.hold, local.token, local.term = context, record.hold, record.token, claim.term
-        local.run, local.chain, local.interrupt, local.state = claim.run, record.chain, None, State.CLAIMED
+        local.run, local.chain, local.interrupt, local.state = claim.run, record.chain, None, PassState.CLAIMED
         if record.chain is not None:
             local.step_state = record.chain.marks.get(local.actor, chains.NO_STATE)
             local.arguments = record.chain.spec.arguments
@@ -106,7 +106,7 @@ class Lifecycle:
             self.give_back(local)
             return False
         local.started, local.thread, local.end = self._clock.now(), threading.current_thread(), self.end
-        local.state = State.RUNNING
+        local.state = PassState.RUNNING
         current_scope.set(local)
         # An ordinary singleton stays in its sender's trace.
         if telemetry.installed and local.recurring:
@@ -134,7 +134,7 @@ class Lifecycle:
 
     def end(self, local: LocalPass) -> None:
         """End this thread's pass. A stray interrupt on the way leaves the rest to a second call."""
-        if local.state is not State.RUNNING:
+        if local.state is not PassState.RUNNING:
             return
         if local.closers:
             local.close()
@@ -166,7 +166,7 @@ class Lifecycle:
     def _inherit(self, local: LocalPass, heir: LocalPass) -> None:
         heir.context, heir.hold, heir.token, heir.term = local.context, local.hold, local.token + 1, local.term
         heir.keys, heir.records = local.keys, local.records
-        local.state, heir.state = State.RECORDED, State.CLAIMED
+        local.state, heir.state = PassState.RECORDED, PassState.CLAIMED
         self._deadlines.passes[heir] = None
         del self._deadlines.passes[local]
 
@@ -204,7 +204,7 @@ class Lifecycle:
     def _finish(self, local: LocalPass, ending: Ending | None, share: bool) -> None:
         awaited = bool(local.needs) or (local.chain is not None and local.chain.spec.sequence)
         finish = Finish(local, ending, share, self._recorded)
-        local.state = State.ENDED
+        local.state = PassState.ENDED
         self._writer.submit(finish, urgent=awaited)
         self._deadlines.passes.pop(local, None)
 
@@ -212,7 +212,7 @@ class Lifecycle:
         local, successor = finish.local, finish.successor
         self._context.running.discard(local.hold.ticket)
         again = finish.ending is None and local.delivery is not None
-        local.state, local.records = State.WAITING if again else State.RECORDED, ()
+        local.state, local.records = PassState.WAITING if again else PassState.RECORDED, ()
         if local.needs and local.queued:
             self._dispatcher.recorded(local, again=again)
         if finish.unreadable is not None:

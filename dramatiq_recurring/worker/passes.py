@@ -25,7 +25,7 @@ from .context import Context
 _numbers = itertools.count(1)
 
 
-class State(Enum):
+class PassState(Enum):
     WAITING = auto()
     #: It holds its leases, and has not begun.
     CLAIMED = auto()
@@ -92,7 +92,7 @@ class LocalPass(Scope, kw_only=True, eq=False):
     #: Which copy of the successor this is, from 1, and the options that a retry's message has.
     copy: int = 1
     retried: dict[str, Any] | None = None
-    state: State = State.WAITING
+    state: PassState = PassState.WAITING
 
     # What the run queue goes by. The number breaks ties, and the identity tells two successors apart.
     number: int = field(default_factory=_numbers.__next__)

@@ -9,7 +9,7 @@ import pytest
 
 from dramatiq_recurring.errors import LeaseLost
 from dramatiq_recurring.fanout import aiter_fan_out, async_fan_out, fan_out, iter_fan_out
-from dramatiq_recurring.fanout.pace import SLACK, Pace
+from dramatiq_recurring.fanout.pace import SLACK, Pacer
 from tests.fanout.test_fan_out import forms
 
 pytestmark = pytest.mark.timeout(60, method="thread")
@@ -21,7 +21,7 @@ every_form = forms(fan_out, iter_fan_out, async_fan_out, aiter_fan_out)
     [("10/s", 0.1), (" 10 / Sec\n", 0.1), ("600/m", 0.1), ("60 per minute", 1), ("100/15m", 9), ("0.5/s", 2)],
 )
 def test_a_rate_is_read_as_meant(rate, gap):
-    pace = Pace(rate)
+    pace = Pacer(rate)
     assert pace.delay(50) <= 0
     pace.start(50)
     assert pace.delay(50) == pytest.approx(gap)
@@ -37,7 +37,7 @@ def test_a_bad_rate_is_refused_before_any_item_starts(form, rate):
 
 
 def test_late_timers_cost_little_of_the_rate_and_a_stall_earns_no_burst():
-    pace, now, starts, chance = Pace("1000/s"), 0.0, [], random.Random(1)
+    pace, now, starts, chance = Pacer("1000/s"), 0.0, [], random.Random(1)
     for index in range(6000):
         if (delay := pace.delay(now)) > 0:
             now += delay + chance.uniform(0, 0.001)

@@ -9,7 +9,7 @@ from dramatiq_recurring.rules.leases import Need
 from dramatiq_recurring.rules.units import MILLISECOND, MINUTE, SECOND
 from dramatiq_recurring.worker import takeover
 from dramatiq_recurring.worker.adapter import messages
-from dramatiq_recurring.worker.passes import Delivery, LocalPass, State, Wakeup
+from dramatiq_recurring.worker.passes import Delivery, LocalPass, PassState, Wakeup
 from dramatiq_recurring.worker.queue.run_queue import LEAD, ROOM, Ordinary, RunQueue
 from dramatiq_recurring.worker.queue.sharing import Sharing
 from dramatiq_recurring.worker.queue.threads import Threads
@@ -45,7 +45,7 @@ class Process:
                     lease = blocked[0] + (local.wakeup is not None)
                     local.answer = claims.Answer(claims.Verdict.WAIT, lease, since=self.now)
                 else:
-                    local.state, local.hold = State.CLAIMED, SimpleNamespace(started=max(local.due, self.now))
+                    local.state, local.hold = PassState.CLAIMED, SimpleNamespace(started=max(local.due, self.now))
             self.queue.answered(work, self.now)
         return work
 
@@ -180,7 +180,7 @@ def test_a_pass_is_claimed_early_and_never_run_early():
     local = process.offer("sweep", due=NOW + SECOND)
     assert process.start() is None and process.queue.wake_at(NOW) == NOW + SECOND - LEAD
     process.now += SECOND - LEAD
-    assert process.start() is None and local.state is State.CLAIMED
+    assert process.start() is None and local.state is PassState.CLAIMED
     process.now += LEAD
     assert process.start() is local
 

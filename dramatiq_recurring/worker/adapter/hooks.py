@@ -24,7 +24,7 @@ from ..backlogs import Backlogs
 from ..context import Context
 from ..lifecycle import Lifecycle
 from ..loops import logger
-from ..passes import LocalPass, State
+from ..passes import LocalPass, PassState
 from ..queue.run_queue import LEAD, POLL, ROOM
 from ..queue.threads import SLOW
 from ..writer import Writer
@@ -145,7 +145,7 @@ class Hooks:
             self._lifecycle.claim([local], lead, patience)
         finally:
             # Whatever else was raised, a claim that was won has this thread as its owner.
-            if claimed := local.state is State.CLAIMED:
+            if claimed := local.state is PassState.CLAIMED:
                 self._context.clock.sleep_until(local.hold.started)
                 claimed = self._lifecycle.begin(local)
         return claimed

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ...rules.claims import Verdict
 from ...rules.units import MILLISECOND, SECOND
-from ..passes import LocalPass, State
+from ..passes import LocalPass, PassState
 from .lines import Lines
 from .rotation import Rotation
 from .sharing import HOLD_BACK, Sharing
@@ -79,7 +79,7 @@ class RunQueue:
         self._claiming = False
         for local in batch:
             answer, local.asking = local.answer, False
-            if local.state is State.CLAIMED:
+            if local.state is PassState.CLAIMED:
                 del self.waiting[local.identity]
                 if local.needs:
                     self._make_ready(self.lines.hold(local), now)
@@ -158,7 +158,7 @@ class RunQueue:
             return ordinary
         if local is None:
             return None
-        if local.state is not State.CLAIMED:
+        if local.state is not PassState.CLAIMED:
             return self._pick(now)
         self._claimed.remove(local)
         self._take_thread(local)
