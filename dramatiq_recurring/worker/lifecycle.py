@@ -175,7 +175,7 @@ class Lifecycle:
             return False
         since_due = now - max(local.ready_at, local.due)
         period = grid.period(local.chain.spec.schedule) if since_due > SLICE else None
-        return self._dispatcher.sharing.share(now - local.started, since_due, period)
+        return self._dispatcher.sharing.share(now - local.started, now, since_due, period)
 
     def give_back(self, local: LocalPass) -> None:
         """Undo the claim of a pass that hasn't begun. This process is behind, so others may have its successor."""

@@ -55,7 +55,9 @@ class Reviver:
         if runs_chains:
             self._announcer.step()
         prompt, late = self._partitions() if runs_chains else ([], [])
-        due = context.store.read([FLOOR_KEY], [BACKLOGS, *prompt, IDLE_LEASES], BATCH + self._left_alone)
+        # With one thread, load shows as waiting, and then the worker is behind.
+        age = self._dispatcher.sharing.deference(context.clock.now()) if context.threads > 1 else 0
+        due = context.store.read([FLOOR_KEY], [BACKLOGS, *prompt, IDLE_LEASES], BATCH + self._left_alone, age)
         context.floor = max(context.floor or 0, due[FLOOR_KEY].record.token if FLOOR_KEY in due else 0)
         more, left_alone = due.more, self._backlogs.step(due)
         if late:

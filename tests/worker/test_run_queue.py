@@ -241,3 +241,13 @@ def test_an_exception_between_a_claim_and_its_passes_stops_no_chain(world, monke
     world.advance("5s")
     assert not faults and sorted(ran) == list(range(5))
     assert not any(status.running for status in world.control.status())
+
+
+def test_a_loaded_process_shares_more_of_its_chains_and_is_slower_to_take_others():
+    def after_a_minute(chains):
+        sharing, times = Sharing(), range(NOW, NOW + MINUTE, SECOND // chains)
+        shared = sum(sharing.share(200 * MILLISECOND, now, 200 * MILLISECOND, SECOND) for now in times)
+        return shared / len(times), sharing.deference(times[-1])
+
+    light, heavy = after_a_minute(1), after_a_minute(4)
+    assert 0 < 4 * light[0] < heavy[0] and 2 * light[1] < heavy[1] < SECOND

@@ -50,18 +50,30 @@ class Brokers:
 
     def send_successors(self, batch: Sequence[LocalPass]) -> None:
         context = self._context
-        # Within a batch, `after_enqueue` would hear of a message that may never be sent.
-        with nullcontext() if context.watched else self.batch():
-            for local in batch:
-                wait = max(local.due - context.clock.now(), 0)
-                # The hand-off watches the delay queue, where even overdue work waits behind no backlog. But the app's
-                # own delayed messages can block that, so copies take the two queues in turn.
-                delay = wait // MILLISECOND + 1 if wait or (context.handoff and local.copy % 2) else None
-                with telemetry.in_run(local.run_trace):
-                    self._broker.enqueue(self._successors.message(local, wait), delay=delay)
-                if isinstance(inline := current_scope.get(), LocalPass) and inline.end is not None:
-                    # A test broker has run it inside `enqueue`, and will never acknowledge it.
-                    inline.end(inline)
+        sent = []
+        try:
+            # An app's own `enqueue` must see any error for itself.
+            with nullcontext() if context.overridden else self.batch():
+                for local in batch:
+                    sent.append(self._send(local))
+        except Exception:
+            if context.watched and not context.overridden and self.batch is not nullcontext:
+                # `after_enqueue` has heard of these, though the batch never went.
+                for message in sent:
+                    self.skip(MessageProxy(message))
+            raise
+
+    def _send(self, local: LocalPass) -> Any:
+        wait = max(local.due - self._context.clock.now(), 0)
+        # The hand-off watches the delay queue, where even overdue work waits behind no backlog. But the app's own
+        # delayed messages can block that, so copies take the two queues in turn.
+        delay = wait // MILLISECOND + 1 if wait or (self._context.handoff and local.copy % 2) else None
+        with telemetry.in_run(local.run_trace):
+            message = self._broker.enqueue(self._successors.message(local, wait), delay=delay)
+        if isinstance(inline := current_scope.get(), LocalPass) and inline.end is not None:
+            # A test broker has run it inside `enqueue`, and will never acknowledge it.
+            inline.end(inline)
+        return message
 
     def skip(self, copy: MessageProxy) -> None:
         enqueueing.skip(self._broker, copy)

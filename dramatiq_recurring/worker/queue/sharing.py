@@ -6,29 +6,43 @@ joins. Now and then a successor is therefore also left in the backend, for any r
 
 from __future__ import annotations
 
+import math
+
 from ...rules.units import MILLISECOND, SECOND
 
 #: Sharing costs about a third of a millisecond, so this much work between two of them keeps that under 1%.
-_WORK_PER_SHARE = 50 * MILLISECOND
+_WORK_PER_SHARE = 40 * MILLISECOND
+#: A process's load is the share of about this long that its passes took.
+_LATELY = 2 * SECOND
 #: An overdue successor would be claimed here before any reviver saw it. So it is held back for one round of theirs.
 HOLD_BACK = SECOND
 
 
 class Sharing:
     def __init__(self) -> None:
-        self._owed = 0.0
-        self._hold_back_at = 0
+        self._owed = self._load = 0.0
+        self._loaded_at = self._hold_back_at = 0
 
-    def share(self, took: int, since_due: int, period: int | None) -> bool:
-        """Whether to share the successor of a pass that ended `since_due` after it could have begun."""
+    def load(self, now: int) -> float:
+        return min(self._load * math.exp(-abs(now - self._loaded_at) / _LATELY), 1)
+
+    def share(self, took: int, now: int, since_due: int, period: int | None) -> bool:
+        """Whether to share the successor of a pass that ended `since_due` after it could have begun.
+
+        Both terms are steep, so that chains leave a crowded process faster than they come back to it.
+        """
         if took > MILLISECOND:
-            self._owed += min(took / _WORK_PER_SHARE, 1 / 8)
+            self._load, self._loaded_at = self.load(now) + min(took, SECOND) / _LATELY, now
+            self._owed += min(took / _WORK_PER_SHARE, 1 / 2) * min(self._load, 1) ** 2
         if period:
-            # Steep, so that chains leave a crowded process faster than they come back to it.
             self._owed += min((since_due / period) ** 2, 1 / 2)
         shared = self._owed >= 1
         self._owed -= shared
         return shared
+
+    def deference(self, now: int) -> int:
+        """How long a reviver leaves what is due to less loaded processes: up to half of a round."""
+        return int(self.load(now) * HOLD_BACK / 2)
 
     def hold_back(self, now: int) -> bool:
         """That makes a pass later still, so it is done seldom unless other processes are taking them."""
