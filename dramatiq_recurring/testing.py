@@ -180,8 +180,9 @@ class ManualWorker:
         for key, snapshot in engine.context.store.read((), partitions, 1_000_000, -NO_TIME_LIMIT).items():
             record = snapshot.record
             at = attention[0] if (attention := chains.attention(record)) else leases.disposal_at(key, record)
-            # A holder that has gone silent may yet be proved dead, at any time.
-            events += [] if at is None else [max(at, now + SECOND) if record.hold and at <= now else at]
+            # A holder that has gone silent may yet be proved dead, and a successor that is on offer may yet be lost.
+            pending = record.hold or (record.chain and record.chain.offered)
+            events += [] if at is None else [now + SECOND if pending and at <= now else at]
         return events + [due for due, _ in self._dramatiq.delayed]
 
     def _revive(self) -> None:

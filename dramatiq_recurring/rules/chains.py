@@ -175,17 +175,19 @@ def dispatch(chain: Chain, now: int, pace: Pace) -> tuple[Chain, Run | None]:
     """Decide whether to send a successor now. Gives the run to send it for, if so."""
     run = upcoming(chain)
     if run is None:
-        return replace(chain, attend_at=None, copies=0), None
+        return replace(chain, attend_at=None, copies=0, offered=0), None
     if run.due - now > pace.horizon:
-        return replace(chain, attend_at=run.due - pace.horizon, copies=0), None
+        return replace(chain, attend_at=run.due - pace.horizon, copies=0, offered=0), None
     wait = min(pace.grace * 3 ** min(chain.copies, 10), pace.longest_wait)
-    return replace(chain, attend_at=max(run.due, now) + wait, copies=chain.copies + 1), run
+    return replace(chain, attend_at=max(run.due, now) + wait, copies=chain.copies + 1, offered=0), run
 
 
-def unsent(chain: Chain, now: int) -> Chain:
+def unsent(chain: Chain, now: int, offered: int = 0) -> Chain:
     """Leave it to any reviver to send the successor."""
     run = upcoming(chain)
-    return replace(chain, attend_at=None if run is None else max(now, run.due - DIRECT.horizon), copies=0)
+    return replace(
+        chain, attend_at=None if run is None else max(now, run.due - DIRECT.horizon), copies=0, offered=offered
+    )
 
 
 def attention(record: Record) -> tuple[int, str] | None:

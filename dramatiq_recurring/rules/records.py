@@ -201,6 +201,8 @@ class Chain(Frozen, frozen=True):
     attend_at: int | None = None
     #: Successors sent for the pass to come.
     copies: int = 0
+    #: If a worker has the successor but would share it: that worker's load, in thousandths of a thread.
+    offered: int = 0
     triggers: tuple[Run, ...] = ()
     #: The reason, which may be empty. None when not paused.
     paused: str | None = None

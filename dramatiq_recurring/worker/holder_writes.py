@@ -74,13 +74,16 @@ class Renew(Edit):
 class Finish(Edit):
     """Records the outcome, frees the leases and stores what comes next. With no `ending`, the pass never began.
 
-    With `share`, the successor is also left for any reviver. `then` is called once it has been written.
+    With `share`, the successor is also offered to other processes at that load, or at 0 to any.
+    `then` is called once it has been written.
     """
 
     successor: LocalPass | None = None
     recorded: Chain | None = None
 
-    def __init__(self, local: LocalPass, ending: Ending | None, share: bool, then: Callable[[Finish], None]) -> None:
+    def __init__(
+        self, local: LocalPass, ending: Ending | None, share: float | None, then: Callable[[Finish], None]
+    ) -> None:
         super().__init__(local.keys)
         self.local, self.ending, self.share, self._then = local, ending, share, then
 
@@ -109,8 +112,8 @@ class Finish(Edit):
         if ending is None:
             chain = replace(chains.realign(chain, now), copies=0)
         freed[0], self.successor = successors.dispatch(local.context, local.name, freed[0], chain, now)
-        if self.share and self.successor is not None:
-            freed[0] = replace(freed[0], chain=chains.unsent(chain, now))
+        if self.share is not None and self.successor is not None:
+            freed[0] = replace(freed[0], chain=chains.unsent(chain, now, int(1000 * self.share)))
         return freed
 
     def after_write(self) -> None:

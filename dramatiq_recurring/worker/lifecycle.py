@@ -170,9 +170,9 @@ class Lifecycle:
         self._deadlines.passes[heir] = None
         del self._deadlines.passes[local]
 
-    def _shares(self, local: LocalPass, now: int) -> bool:
+    def _shares(self, local: LocalPass, now: int) -> float | None:
         if not self._sender.keeps or local.needs or local.chain is None:
-            return False
+            return None
         since_due = now - max(local.ready_at, local.due)
         period = grid.period(local.chain.spec.schedule) if since_due > SLICE else None
         return self._dispatcher.sharing.share(now - local.started, now, since_due, period)
@@ -181,11 +181,11 @@ class Lifecycle:
         """Undo the claim of a pass that hasn't begun. This process is behind, so others may have its successor."""
         if local.wakeup is not None:
             self._sender.skip(local.message)
-        self._finish(local, None, self._sender.keeps)
+        self._finish(local, None, 0 if self._sender.keeps else None)
 
     def abandon(self, local: LocalPass) -> None:
         """The thread of a running pass has died."""
-        self._finish(local, Ending(Outcome.LOST, local.started, self._clock.now(), "its thread died"), False)
+        self._finish(local, Ending(Outcome.LOST, local.started, self._clock.now(), "its thread died"), None)
 
     def offer(self, local: LocalPass) -> None:
         """Take in a successor or a message from the broker."""
@@ -201,7 +201,7 @@ class Lifecycle:
         for local in claimed:
             self.give_back(local)
 
-    def _finish(self, local: LocalPass, ending: Ending | None, share: bool) -> None:
+    def _finish(self, local: LocalPass, ending: Ending | None, share: float | None) -> None:
         awaited = bool(local.needs) or (local.chain is not None and local.chain.spec.sequence)
         finish = Finish(local, ending, share, self._recorded)
         local.state = PassState.ENDED
@@ -218,7 +218,7 @@ class Lifecycle:
         if finish.unreadable is not None:
             return self._context.report_unreadable(*finish.unreadable)
         if successor is not None:
-            self._sender.deliver(successor, local, shared=finish.share)
+            self._sender.deliver(successor, local, shared=finish.share is not None)
         if telemetry.installed and finish.recorded is not None and finish.recorded.last is not None:
             telemetry.recorded(finish.recorded, finish.recorded.last)
         return None

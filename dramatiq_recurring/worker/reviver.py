@@ -55,9 +55,7 @@ class Reviver:
         if runs_chains:
             self._announcer.step()
         prompt, late = self._partitions() if runs_chains else ([], [])
-        # With one thread, load shows as waiting, and then the worker is behind.
-        age = self._dispatcher.sharing.deference(context.clock.now()) if context.threads > 1 else 0
-        due = context.store.read([FLOOR_KEY], [BACKLOGS, *prompt, IDLE_LEASES], BATCH + self._left_alone, age)
+        due = context.store.read([FLOOR_KEY], [BACKLOGS, *prompt, IDLE_LEASES], BATCH + self._left_alone)
         context.floor = max(context.floor or 0, due[FLOOR_KEY].record.token if FLOOR_KEY in due else 0)
         more, left_alone = due.more, self._backlogs.step(due)
         if late:
@@ -83,11 +81,12 @@ class Reviver:
     def _visit(self, due: Found) -> int:
         context = self._context
         pace = context.pace if len(self._dispatcher.queue.waiting) < _CROWD else context.pace._replace(horizon=NEAR)
-        visits = [
-            _Visit(context, self._announcer, pace, key)
+        keys = [
+            key
             for key, snapshot in due.items()
             if key.startswith(CHAIN_PREFIX) and (snapshot.unreadable or chains.attention(snapshot.record))
         ]
+        visits = [_Visit(context, self._announcer, pace, key) for key in keys if self._wants(due[key].record)]
         try:
             context.store.update(visits)
         finally:
@@ -96,7 +95,18 @@ class Reviver:
                     context.report_unreadable(*visit.unreadable)
                 elif visit.done and visit.seen is not None:
                     self._follow(visit, visit.seen[0].record)
-        return sum(visit.left_alone or visit.unreadable is not None for visit in visits)
+        return len(keys) - sum(not visit.left_alone and visit.unreadable is None for visit in visits)
+
+    def _wants(self, record: Record) -> bool:
+        """A successor that is only on offer is taken by a less loaded process, or by any once it is overdue."""
+        chain, now = record.chain, self._context.clock.now()
+        if chain is None or not chain.offered or record.hold or not chain.last or not (run := chains.upcoming(chain)):
+            return True
+        if now >= max(run.due, chain.last.ended) + chains.DIRECT.grace:
+            return True
+        took = chain.last.ended - chain.last.started
+        weight = took / max(run.due - chain.last.started, took, 1)
+        return self._dispatcher.sharing.take(chain.offered / 1000, weight, now)
 
     def _follow(self, visit: _Visit, after: Record) -> None:
         before, successor, hold = visit.before, visit.successor, after.hold

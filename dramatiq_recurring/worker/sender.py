@@ -48,7 +48,7 @@ class Sender:
         """`after` is the pass before, if it ran here. A `shared` successor has been left for the revivers too."""
         if self._runs_here(local) and (shared or self._stays(local, after)):
             self._keep(local, hold_back=shared)
-        elif not shared:
+        else:
             self._successors.append(local)
             self._alarm.set()
 

@@ -80,6 +80,6 @@ def give_up(wakeup: Wakeup, until: int = 0) -> Edit:
         run = chains.upcoming(record.chain) if record.chain else None
         if record.chain is None or run is None or run.due != wakeup.due or chains.running(record):
             return record
-        return replace(record, chain=replace(record.chain, attend_at=max(until, now), copies=0))
+        return replace(record, chain=replace(record.chain, attend_at=max(until, now), copies=0, offered=0))
 
     return Apply(chain_key(wakeup.chain), rule)

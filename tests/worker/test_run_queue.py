@@ -243,11 +243,12 @@ def test_an_exception_between_a_claim_and_its_passes_stops_no_chain(world, monke
     assert not any(status.running for status in world.control.status())
 
 
-def test_a_loaded_process_shares_more_of_its_chains_and_is_slower_to_take_others():
-    def after_a_minute(chains):
-        sharing, times = Sharing(), range(NOW, NOW + MINUTE, SECOND // chains)
-        shared = sum(sharing.share(200 * MILLISECOND, now, 200 * MILLISECOND, SECOND) for now in times)
-        return shared / len(times), sharing.deference(times[-1])
+def test_a_process_takes_a_shared_chain_only_if_that_evens_out_the_load():
+    def running(chains):
+        sharing, times = Sharing(), range(NOW - MINUTE, NOW, SECOND // chains)
+        offers = [sharing.share(200 * MILLISECOND, now, 200 * MILLISECOND, SECOND) for now in times]
+        return sharing, [offer for offer in offers if offer is not None][-1]
 
-    light, heavy = after_a_minute(1), after_a_minute(4)
-    assert 0 < 4 * light[0] < heavy[0] and 2 * light[1] < heavy[1] < SECOND
+    (light, light_offer), (heavy, heavy_offer) = running(1), running(5)
+    assert not heavy.take(light_offer, 0.2, NOW) and not heavy.take(heavy_offer, 0.2, NOW)
+    assert 1 <= sum(light.take(heavy_offer, 0.2, NOW) for _ in range(5)) <= 3

@@ -1,7 +1,8 @@
 """Fairness between processes.
 
 A fast chain's successor stays in the process that ran it, so by itself no chain would ever move to a process that
-joins. Now and then a successor is therefore also left in the backend, for any reviver. Whoever claims first runs it.
+joins. Now and then a successor is therefore also offered in the backend, with the process's load. The reviver of a
+less loaded process takes a copy, and whoever claims first runs it.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from ...rules.units import MILLISECOND, SECOND
 
 #: Sharing costs about a third of a millisecond, so this much work between two of them keeps that under 1%.
 _WORK_PER_SHARE = 40 * MILLISECOND
-#: A process's load is the share of about this long that its passes took.
+#: Load is averaged over about this long: two of a fast chain's periods.
 _LATELY = 2 * SECOND
 #: An overdue successor would be claimed here before any reviver saw it. So it is held back for one round of theirs.
 HOLD_BACK = SECOND
@@ -24,25 +25,28 @@ class Sharing:
         self._loaded_at = self._hold_back_at = 0
 
     def load(self, now: int) -> float:
-        return min(self._load * math.exp(-abs(now - self._loaded_at) / _LATELY), 1)
+        """About how many threads its passes have kept busy lately."""
+        return self._load * math.exp(-abs(now - self._loaded_at) / _LATELY)
 
-    def share(self, took: int, now: int, since_due: int, period: int | None) -> bool:
-        """Whether to share the successor of a pass that ended `since_due` after it could have begun.
-
-        Both terms are steep, so that chains leave a crowded process faster than they come back to it.
-        """
-        if took > MILLISECOND:
-            self._load, self._loaded_at = self.load(now) + min(took, SECOND) / _LATELY, now
-            self._owed += min(took / _WORK_PER_SHARE, 1 / 2) * min(self._load, 1) ** 2
+    def share(self, took: int, now: int, since_due: int, period: int | None) -> float | None:
+        """The load to offer a successor at, or None to keep it. Its pass ended `since_due` after it could begin."""
+        self._add(min(took, SECOND) / _LATELY, now)
+        self._owed += min(took / _WORK_PER_SHARE, 1 / 2) * min(self._load, 1) if took > MILLISECOND else 0
         if period:
             self._owed += min((since_due / period) ** 2, 1 / 2)
-        shared = self._owed >= 1
-        self._owed -= shared
-        return shared
+        if self._owed < 1:
+            return None
+        self._owed -= 1
+        return self._load
 
-    def deference(self, now: int) -> int:
-        """How long a reviver leaves what is due to less loaded processes: up to half of a round."""
-        return int(self.load(now) * HOLD_BACK / 2)
+    def take(self, offered_at: float, weight: float, now: int) -> bool:
+        """Whether to take on a chain that keeps `weight` threads busy: only if that would even out the loads."""
+        if taken := self.load(now) + 1.5 * weight < offered_at:
+            self._add(weight, now)
+        return taken
+
+    def _add(self, load: float, now: int) -> None:
+        self._load, self._loaded_at = self.load(now) + load, now
 
     def hold_back(self, now: int) -> bool:
         """That makes a pass later still, so it is done seldom unless other processes are taking them."""
