@@ -1,5 +1,6 @@
 PYTHON ?= python3
-TEST_WORKERS ?= 4
+# Most of the slow tests only wait, for a lease or a restart.
+TEST_WORKERS ?= 8
 
 .PHONY: demo demo-web test lint bench
 

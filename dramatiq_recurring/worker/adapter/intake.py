@@ -105,7 +105,7 @@ class Intake:
                 self._make_room(consumer)
             if engine.brokers.rabbitmq and self._context.clock.monotonic() >= self._sweep_at:
                 self._requeue_the_oldest(consumer)
-        self._idle()
+            self._idle()
 
     def _take_successors(self) -> None:
         engine, context = self._engine, self._context
