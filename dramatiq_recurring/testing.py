@@ -172,6 +172,8 @@ class ManualWorker:
         """The times at which `step` may next have something to do."""
         engine, now = self.engine, self.clock.source.instant
         events = [now + engine.tick()] if engine.dispatcher.queue.waiting or engine.deadlines.passes else []
+        if not engine.writer.idle and (wait := engine.writer.due_in()):
+            events.append(now + wait)
         if self._busy:
             holds = [local.hold for local in engine.deadlines.passes]
             events += [at for hold in holds for at in (now + leases.renewal_gap(hold), hold.warn_at)]
@@ -202,7 +204,7 @@ class ManualWorker:
     def _flush(self) -> bool:
         writer, sender = self.engine.writer, self.engine.sender
         acted = False
-        while not writer.idle and self._attempt(writer.step):
+        while not writer.due_in() and self._attempt(writer.step):
             acted = True
         while sender.backlog:
             sender.step()

@@ -221,10 +221,10 @@ class Store:
         try:
             if continuity.earlier:
                 current = [continuity.restored(key, record, now) for key, record in zip(keys, current, strict=True)]
-            for position, record in enumerate(edit.decide(current, now)):
+            for position, record in enumerate(edit.decide(current.copy(), now)):
                 snapshot = seen[position]
                 if record is not snapshot.record:
-                    record = rollbacks.stamp(snapshot.record, record, now, continuity.emptied_at)
+                    record = rollbacks.stamp(snapshot.record, current[position], record, now, continuity.emptied_at)
                     write, record = prepare(keys[position], snapshot, record)
                     writes.append(write)
                     snapshot = Snapshot(version, record, "", len(write.data)) if write.data else MISSING

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from ..backends.store import BATCH, Edit, Store
+from ..backends.store import BATCH, Apply, Edit, Store
 from ..rules import chains, history, leases, outcomes, renames
 from ..rules.fleet import Declarations
 from ..rules.records import BACKFILLS_KEY, BLANK, CHAIN_PREFIX, Chain, Record, Spec, chain_key, escape
@@ -21,7 +21,6 @@ class Upkeep:
 
     def __init__(self, store: Store, unsettled: Callable[[], bool]) -> None:
         self._store, self._unsettled = store, unsettled
-        self._superseded: set[str] = set()
         self._looked_at = 0
         #: Renamed actors whose run-time chains have been listed, and those of the chains that have yet to move.
         self._listed: set[str] = set()
@@ -37,30 +36,44 @@ class Upkeep:
         for name, formers in plan.renames.items():
             old = next((found.pop(former) for former in formers if former in found), None)
             if name in found:
+                if (former := found[name].formerly) in formers and chain_key(former) not in stored:
+                    self._signpost(former, name)
                 continue
             if old is None:
                 # A worker that declares the old name may be about to create it, or to put it back.
                 ready = formers[0] not in declarations.specs and not self._unsettled()
             else:
                 ready = old.name not in declarations.specs and self._move([(old, name, plan.specs[name])])[0]
+                if ready:
+                    self._signpost(old.name, name)
             if not ready:
                 waiting.add(name)
         return waiting
 
+    def _signpost(self, former: str, name: str) -> None:
+        """Apart from the move, since only deleting a record deletes its history. Its token outranks any old copy."""
+
+        def mark(record: Record, now: int) -> Record:
+            return replace(BLANK, token=now, renamed_to=name) if record is BLANK else record
+
+        self._store.update([Apply(chain_key(former), mark)])
+
     def _renamed_by_others(self, plan: Plan, declarations: Declarations) -> set[str]:
         """The plan's chains that live workers have moved to a new name, while this one was silent or not yet there."""
-        store, superseded = self._store, self._superseded if self._unsettled() else set()
-        if foreign := declarations.specs.keys() - plan.specs.keys():
-            ours = store.read(map(chain_key, plan.specs))
-            stored = {chain.name for snapshot in ours.values() if (chain := snapshot.record.chain)}
-            if missing := plan.specs.keys() - stored:
-                theirs = store.read(map(chain_key, sorted(foreign)))
-                superseded |= missing & {chain.formerly for each in theirs.values() if (chain := each.record.chain)}
+        store, unsettled = self._store, self._unsettled()
+        foreign = declarations.specs.keys() - plan.specs.keys()
+        if not foreign and not unsettled:
+            return set()
+        ours = {key: snapshot.record for key, snapshot in store.read(map(chain_key, plan.specs)).items()}
+        missing = {name: record for name in plan.specs if (record := ours.get(chain_key(name), BLANK)).chain is None}
+        superseded = {name for name, record in missing.items() if unsettled and record.renamed_to}
+        if missing and foreign:
+            theirs = store.read(map(chain_key, sorted(foreign)))
+            superseded |= missing.keys() & {chain.formerly for each in theirs.values() if (chain := each.record.chain)}
         for name in superseded:
-            # Or a restart of the backend would have this worker put it back.
+            # Or a loss of data would have this worker put it back.
             store.watched[chain_key(name)] = BLANK
-        self._superseded = superseded
-        return set(superseded)
+        return superseded
 
     def step(self, plan: Plan, declarations: Declarations, now: int) -> None:
         """Makes no call to the backend unless something is to be done."""
@@ -132,7 +145,7 @@ class _Move(Edit):
         )
         inherited = history.bundle(history.read(chain, self._slots), steps)
         chain = replace(renames.rename_steps(chain, steps), name=self._name, inherited=inherited, formerly=chain.name)
-        moved = replace(new, token=max(new.token, old.token), chain=chains.unsent(chain, now))
+        moved = replace(new, token=max(new.token, old.token), chain=chains.unsent(chain, now), renamed_to="")
         return chains.adopt(moved, self._name, spec, now), replace(old, chain=None, waiters=())
 
 

@@ -264,7 +264,8 @@ def adopt(record: Record, name: str, spec: Spec, now: int) -> Record:
         if first is not None and now - first > ONE_OFF_GRACE:
             first = None
         paused = "" if limits.paused else None if limits.enabled else SWITCHED_OFF
-        return replace(record, chain=unsent(Chain(name, spec, now, phase, new_run(spec, first), paused=paused), now))
+        chain = Chain(name, spec, now, phase, new_run(spec, first), paused=paused)
+        return replace(record, chain=unsent(chain, now), renamed_to="")
     if spec.sequence and (steps := renames.renamed_steps(chain, spec)):
         if running(record):
             return record

@@ -305,13 +305,15 @@ class Record(Frozen, frozen=True):
     server: Server | None = None
     process: Process | None = None
     backlog: Backlog | None = None
-    #: Every write raises it, so of two copies the later is known.
+    #: Writes raise it, so of two copies the later is known.
     revision: int = 0
     #: When the chain was last paused or resumed, so that the later of two copies' pauses is known.
     paused_at: int = 0
     census: Census | None = None
     #: The run-time chains that have a backfill in progress.
     backfills: tuple[str, ...] = ()
+    #: Left under a declared chain's old name, so that a worker which missed the rename doesn't take it for lost data.
+    renamed_to: str = ""
 
 
 #: Stands for a key with nothing under it.

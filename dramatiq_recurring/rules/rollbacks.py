@@ -20,12 +20,12 @@ _STEP = 100
 _FORGOTTEN = "?"
 
 
-def stamp(old: Record, new: Record, now: int, emptied_at: int) -> Record:
-    """`new` as it is written over `old`."""
+def stamp(old: Record, restored: Record, new: Record, now: int, emptied_at: int) -> Record:
+    """`new` as it is written over `old`. It was decided on `restored`, which is `old` or a copy that is put back."""
     revision = old.revision if old.revision > new.revision else new.revision
     if not emptied_at or now >= emptied_at + SETTLING:
         revision = max(revision + _STEP, now)
-    elif revision or old is BLANK:
+    elif (revision or old is BLANK) and _adds_to(restored, new):
         # What is written on a copy that was rolled back must not pass for later than the true one. A revision that
         # the first release has dropped stays unknown, since a low one would pass for a rollback.
         revision += 1
@@ -37,6 +37,13 @@ def stamp(old: Record, new: Record, now: int, emptied_at: int) -> Record:
         chain = replace(chain, attend_at=now)
     paused_at = now if before.paused != chain.paused and new.paused_at == old.paused_at else new.paused_at
     return replace(new, chain=chain, revision=revision, paused_at=paused_at)
+
+
+def _adds_to(old: Record, new: Record) -> bool:
+    """Putting a copy back, or sending its successor, must not make it pass for later after a second rollback."""
+    if old.chain is None or new.chain is None:
+        return True
+    return old != replace(new, chain=replace(new.chain, attend_at=old.chain.attend_at, copies=old.chain.copies))
 
 
 def rank(record: Record) -> tuple[int, bool]:
@@ -64,6 +71,8 @@ def restore(stored: Record, known: Record, now: int, *, declared: bool) -> Recor
     Only a chain that the process has `declared` is created again. Any other may have been removed on purpose.
     """
     chain, ours = stored.chain, known.chain
+    if stored.renamed_to and not later(known, stored):
+        return stored
     if ours is None:
         in_use = stored.hold is not None or (known.hold is not None and known.hold.expires > now)
         return _revived(known, now) if chain is None and in_use and later(known, stored) else stored

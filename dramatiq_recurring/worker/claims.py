@@ -29,6 +29,8 @@ class Claim(Edit):
     #: The positions of the keys that it took, and all its records as they were.
     taken: Sequence[int] = ()
     before: Sequence[Record] = ()
+    #: The last loss of data that was known when it took them.
+    emptied_at = 0
 
     def __init__(self, context: Context, local: LocalPass, lead: int, patience: int) -> None:
         # Tuples of text, unlike lists, are left alone by the garbage collector.
@@ -48,9 +50,11 @@ class Claim(Edit):
         self.run, self.successor, self.before = None, None, tuple(records)
         chain = records[0].chain
         self.term = leases.term(local.policy.lease_ttl, chain.spec.schedule if chain else None)
-        if context.store.emptied_at and now < (settled := self._settled_at()):
-            self.answer = Answer(Verdict.WAIT, since=now, not_before=settled)
-            return records
+        if emptied_at := context.store.emptied_at:
+            if now < (settled := self._settled_at()):
+                self.answer = Answer(Verdict.WAIT, since=now, not_before=settled)
+                return records
+            self.emptied_at = emptied_at
         if takeover.new_or_emptied(context):
             self.answer = Answer(Verdict.WAIT, since=now, not_before=now + SECOND)
             return records
@@ -131,15 +135,17 @@ class Withdraw(Edit):
 
     def __init__(self, context: Context, claim: Claim) -> None:
         super().__init__([claim.keys[position] for position in claim.taken])
-        self._context, self._ticket = context, claim.ticket
+        self._context, self._ticket, self._emptied_at = context, claim.ticket, claim.emptied_at
 
     def decide(self, records: list[Record], now: int) -> Sequence[Record]:
         ours = self._context.worker, self._ticket
         # Written even if unchanged, so that a claim which is still on its way finds another version and is refused.
+        # After a loss of data, though, a new token would outrank that of a holder who has yet to put its own back.
+        token = now if self._context.store.emptied_at == self._emptied_at else 0
         return [
             leases.withdraw(record, now)
             if record.hold is not None and (record.hold.worker, record.hold.ticket) == ours
-            else replace(record, token=record.token or now)
+            else replace(record, token=record.token or token)
             for record in records
         ]
 

@@ -11,7 +11,7 @@ from ..errors import LeaseLost, PassCancelled
 from ..rules import chains, leases, outcomes
 from ..rules.outcomes import Ending
 from ..rules.records import BLANK, Chain, Outcome, Record
-from . import successors
+from . import successors, takeover
 from .passes import LocalPass, PassState
 
 
@@ -80,6 +80,8 @@ class Finish(Edit):
 
     successor: LocalPass | None = None
     recorded: Chain | None = None
+    #: If not 0, nothing was recorded, and it must be tried again after this long.
+    wait = 0
 
     def __init__(
         self, local: LocalPass, ending: Ending | None, share: float | None, then: Callable[[Finish], None]
@@ -90,8 +92,13 @@ class Finish(Edit):
     def decide(self, records: list[Record], now: int) -> Sequence[Record]:
         local, ending = self.local, self.ending
         self.successor = self.recorded = None
+        emptied_at = local.context.store.emptied_at
+        if emptied_at and ending is not None and ending.outcome is Outcome.SUCCEEDED:
+            self.wait = takeover.in_doubt_for(local.token, local.term, emptied_at, now)
+            if self.wait:
+                return records
         # A record may also be missing because this very write has landed once, on a chain that was removed.
-        removed = records[0] is BLANK and local.context.store.emptied_at < local.hold.started
+        removed = records[0] is BLANK and emptied_at < local.hold.started
         if local.interrupt is not LeaseLost and not removed:
             records = _reasserted(local, records)
         own, freed, held_all = records[0], [], True

@@ -209,6 +209,8 @@ class Lifecycle:
         self._deadlines.passes.pop(local, None)
 
     def _recorded(self, finish: Finish) -> None:
+        if finish.wait and finish.unreadable is None:
+            return self._writer.defer(finish, finish.wait)
         local, successor = finish.local, finish.successor
         self._context.running.discard(local.hold.ticket)
         again = finish.ending is None and local.delivery is not None

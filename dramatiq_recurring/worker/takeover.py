@@ -28,6 +28,16 @@ def free_if_forfeit(context: Context, record: Record, now: int) -> Record:
     return outcomes.lose(record, hold, now) if leases.forfeit(hold, now, store.absent) else record
 
 
+def in_doubt_for(token: int, term: leases.Term, emptied_at: int, now: int) -> int:
+    """How much longer a holder must allow for a takeover that a rollback has undone to be put back.
+
+    Nobody starts a pass or gives this one up for lost in that time.
+    """
+    if emptied_at < token + term.length or now < emptied_at:
+        return 0
+    return max(emptied_at + min(_AFTER_OUTAGE, term.length // 2) - now, 0)
+
+
 def unsettled(context: Context) -> bool:
     """Whether an outage may have only just ended. A process that is new can't know that none has."""
     new = context.started_at is not None and context.clock.monotonic() - context.started_at < _AFTER_OUTAGE

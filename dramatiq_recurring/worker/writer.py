@@ -20,10 +20,19 @@ class Writer:
         self._batch: list[Edit] = []
         self._queue: deque[Edit] = deque()
         self._big: deque[Edit] = deque()
+        #: Edits to carry out again, and when, on the monotonic clock.
+        self._deferred: list[Edit] = []
+        self._deferred_until = 0
 
     @property
     def idle(self) -> bool:
-        return not self._queue and not self._big and not self._batch
+        return not self._queue and not self._big and not self._batch and not self._deferred
+
+    def due_in(self) -> int:
+        """How long until there is something to write."""
+        if self._queue or self._big or self._batch:
+            return 0
+        return max(self._deferred_until - self._store.clock.monotonic(), 0) if self._deferred else IDLE
 
     def crowded(self, keys: Iterable[str]) -> bool:
         """Whether a pass on one of these records would add to a pile of big edits, each of which holds its state."""
@@ -37,12 +46,21 @@ class Writer:
         if urgent or not self._gathering:
             self._alarm.set()
 
+    def defer(self, edit: Edit, wait: int) -> None:
+        """For an edit's `after_write`: carry it out again after `wait`, or sooner along with others."""
+        until = self._store.clock.monotonic() + wait
+        self._deferred_until = min(until, self._deferred_until) if self._deferred else until
+        self._deferred.append(edit)
+
     def step(self) -> int:
         batch = self._batch
+        if self._deferred and self._deferred_until <= self._store.clock.monotonic():
+            self._queue.extend(self._deferred)
+            self._deferred.clear()
         # Cleared before looking, so that an edit submitted meanwhile is either seen here or sets the alarm.
         self._gathering = False
-        if self.idle:
-            return IDLE
+        if not (self._queue or self._big or batch):
+            return self.due_in()
         self._gathering = True
         for queue, most in ((self._big, _MOST_BIG), (self._queue, BATCH)):
             for _ in range(min(len(queue), most - len(batch))):

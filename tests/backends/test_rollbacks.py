@@ -15,7 +15,7 @@ from dramatiq_recurring.backends.clock import Clock
 from dramatiq_recurring.backends.store import Apply, Store
 from dramatiq_recurring.backends.writes import PAUSES
 from dramatiq_recurring.operations.control import Control
-from dramatiq_recurring.rules import outcomes
+from dramatiq_recurring.rules import chains, outcomes
 from dramatiq_recurring.rules.outcomes import Ending
 from dramatiq_recurring.rules.records import Outcome
 from tests import servers
@@ -315,3 +315,39 @@ def test_a_release_that_drops_revisions_is_not_taken_for_a_rollback(site, world)
         world.boot(world.app())
     world.advance("20s")
     assert found(world) == {"server_change": False}
+
+
+def test_a_second_rollback_keeps_what_was_written_while_the_first_was_settling(site, world):
+    def edit(store, change):
+        store.update([Apply("chain:daily", lambda record, now: replace(record, chain=change(record.chain, now)))])
+
+    worker = world.boot(shop(world, []))
+    site.save()
+    site.crash()
+    world.advance("20s")
+    with world.frozen(worker):
+        site.save()
+        witness, other = operator(world).store, operator(world).store
+        other.read(["chain:daily"])
+        edit(witness, lambda chain, now: replace(chain, marks={"daily": replace(chains.NO_STATE, state="1")}))
+        site.crash()
+        for _ in range(3):
+            edit(other, chains.unsent)
+        edit(witness, chains.unsent)
+        assert state(world, "daily") == "1"
+
+
+def test_a_long_pass_that_ends_as_the_server_returns_is_recorded_a_few_seconds_later(site, world):
+    app = world.app()
+
+    @app.actor(recurring="every 10s")
+    def long():
+        world.advance("30s")
+        site.save()
+        site.crash()
+
+    world.boot(app)
+    world.advance("1s")
+    assert world.outcomes("long") == []
+    world.advance("4s")
+    assert world.outcomes("long") == ["succeeded"]

@@ -123,7 +123,7 @@ class Model:
         body.interrupted = True
 
     def saved(self, body):
-        if body.cause != "message":
+        if body.cause != "message" and not self._about_to_be_undone(body):
             self._saved[body.chain, body.step] = body, self.last_written[body.host.name, body.claim.key]
 
     def _check_repeat(self, body):
@@ -159,7 +159,13 @@ class Model:
             key, at, value = self.orders.get((body.chain, kind), (None, 0, None))
             if key is None or body.claim.at < at or self._excuses.forgotten(key, at):
                 continue
-            kept = kind == "override" and (body.occurrence <= at or body.occurrence // SECOND % 60 % value == 0)
+            # A run that has begun goes on, and it may have been claimed a little before its time.
+            begun = any(
+                (b.chain, b.occurrence) == (body.chain, body.occurrence) and b.claim.at < at for b in self.bodies[-50:]
+            )
+            kept = kind == "override" and (
+                body.occurrence <= at or body.occurrence // SECOND % 60 % value == 0 or begun
+            )
             self.require(kept, f"{kind}: {body.name} ran in spite of it")
 
     def _check_state(self, body, state):
@@ -182,7 +188,8 @@ class Model:
             states = self._written_states.setdefault((name, self._app.first_name(step)), {""})
             if mark.get("state", "") not in states and name not in self.forked:
                 states.add(mark["state"])
-                self._require_holder(self.bodies[int(mark["state"])], "saved its state")
+                if not self._about_to_be_undone(saver := self.bodies[int(mark["state"])]):
+                    self._require_holder(saver, "saved its state")
         entry = json.loads(write.entry or "{}")
         # An entry is written again when a rollback is put right.
         if (
@@ -228,12 +235,19 @@ class Model:
             body.recorded = True
 
     def _require_holder(self, body, what):
-        later = {self._latest[slot] for slot in body.slots} - {body}
-        replaced = any(not self._excuses.rolled_back(other.claim) for other in later)
         self.require(
-            not replaced or self._excuses.rolled_back(body.claim),
+            not self._replacements(body) or self._excuses.rolled_back(body.claim),
             f"late write: {body.name} {what} after it was replaced",
         )
+
+    def _replacements(self, body):
+        later = {self._latest[slot] for slot in body.slots} - {body}
+        return [other for other in later if not self._excuses.rolled_back(other.claim)]
+
+    def _about_to_be_undone(self, body):
+        """After a rollback a holder finds its own token, and may save, until its replacement's copy is put back."""
+        later = self._excuses.settling() and self._replacements(body)
+        return later and all(self._excuses.undone(other.claim.at) for other in later)
 
     # What must happen in the end
 

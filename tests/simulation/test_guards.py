@@ -58,7 +58,12 @@ def found(monkeypatch):
         monkeypatch.setattr(*patch)
         with pytest.raises(Violation, match=f"^({kinds}):"):
             for seed in range(25):
-                simulate(MIXES[mix], seed)
+                try:
+                    simulate(MIXES[mix], seed)
+                except Violation as violation:
+                    # In some histories the same fault breaks another promise first.
+                    if str(violation).partition(":")[0] in kinds.split("|"):
+                        raise
 
     return check
 

@@ -1,5 +1,7 @@
 """Coincidences that random faults seldom reach, each set up on purpose and judged by the same model."""
 
+import json
+
 import pytest
 
 from . import apps
@@ -24,7 +26,7 @@ def test_a_claim_that_lands_after_its_key_was_used_and_deleted_starts_nothing_wi
 @seeds
 def test_a_worker_that_boots_as_an_outage_ends_leaves_time_to_record_what_ended(seed):
     with World(seed, apps.alone(3), size=1) as world:
-        world.shortest = 0.9
+        world.shortest, world.saving = 0.9, 0
         world.await_pass("job")
         world.restart_backend(130)
         world.run(130)
@@ -88,3 +90,57 @@ def test_a_worker_that_booted_during_an_outage_does_not_take_an_emptied_backend_
         world.workers += [world.boot() for _ in range(4)]
         world.run(140)
         assert len(world.model.bodies) == 1
+
+
+def test_an_old_worker_does_not_put_back_a_name_that_was_changed_while_it_was_away():
+    for seed in range(8):
+        with beside_the_new_name(seed) as world:
+            world.run(5)
+            world.workers.append(world.boot())
+            world.await_pass("report", patience=11)
+            world.run(4.5 * (seed % 2))
+            world.workers[0].link.cut(45)
+            world.run(40)
+            world.restart_backend(5, new_lineage=True)
+            world.run(30)
+            assert not world.model.forked
+
+
+@seeds
+def test_withdrawing_a_claim_from_before_a_rollback_takes_no_lease_from_its_holder(seed):
+    release = apps.Release({"sync": apps.Job(15, singleton="shop:{shop}")}, {})
+    with World(seed, apps.App([release]), size=2) as world:
+        world.shortest = 0.9
+        world.run(1)
+        holder, other = world.workers
+        # One claim is decided on a free lease, and is still on its way when another has taken that.
+        other.link.before_commit(lambda write: "%7B1" in write.key, lambda: other.freeze(1))
+        world.send("sync", shop=1, worker=other)
+        world.run(0.3)
+        world.send("sync", shop=1, worker=holder)
+        world.run(0.3)
+        world.restart_backend(1, roll_back=True)
+        holder.freeze(5)
+        world.run(20)
+        assert world.model.bodies[0].host is holder
+        assert not world.model.bodies[0].interrupted
+
+
+@seeds
+def test_a_replaced_holder_records_no_success_on_a_rolled_back_copy(seed):
+    with World(seed, apps.alone(6, "every 10s"), size=2) as world:
+        world.shortest, world.saving = 0.9, 0
+        world.run(5)
+        while not (first := world.await_pass("job")) or world.timeline.now > first.claim.at + 500_000:
+            world.run(0.2)
+        world.take_snapshot()
+        first.host.link.cut(14)
+        world.run(13.5)
+        second = world.model.bodies[-1]
+        assert first.succeeded and second.slot == first.slot and second.working
+        world.restart_backend(1, roll_back=True)
+        second.host.freeze(3.4)
+        world.run(8)
+        entries = [json.loads(entry) for entry in world.backend.history("chain:job")]
+        successes = [e["worker"] for e in entries if (e["occurrence"], e["outcome"]) == (first.occurrence, "succeeded")]
+        assert successes == [second.host.name]
