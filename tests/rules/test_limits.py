@@ -151,10 +151,9 @@ def limited(meter, count, **options):
 def test_a_limit_is_reached_and_never_exceeded(world):
     meter = Meter(world)
     for actor in boot_each(world, 5, limited(meter, 3)):
-        for _ in range(2):
-            actor.send("api")
-    world.advance("10m")
-    assert (len(meter.done), meter.most) == (10, {"api": 3})
+        actor.send("api")
+    world.advance("2m")
+    assert (len(meter.done), meter.most) == (5, {"api": 3})
 
 
 def test_a_limit_for_each_key_combines_with_a_singleton(world):

@@ -334,10 +334,10 @@ def test_a_worker_with_no_chain_is_counted_while_it_runs(world, collect):
 def tenants(world, spans, collect):
     """Every metric, from a declared keyed chain and a run-time one."""
     app = world.app()
-    sync = app.actor(lambda: world.advance("2m"), actor_name="sync")
-    app.recurring.declare(sync, "every 1m", key="acme", warn_after="1s")
+    sync = app.actor(lambda shop: world.advance("2m"), actor_name="sync", singleton="shop:{shop}")
+    app.recurring.declare(sync, "every 1m", key="acme", args=["acme"], warn_after="1s")
     worker = world.boot(app)
-    app.recurring.schedule(sync, "every 1m", key="globex", warn_after="1s")
+    app.recurring.schedule(sync, "every 1m", key="globex", args=["globex"], warn_after="1s")
     world.advance("10m")
     telemetry.incident("clash")
     return collect(worker)
@@ -346,7 +346,7 @@ def tenants(world, spans, collect):
 def test_tenant_keys_go_on_spans_and_never_on_metrics(tenants, spans):
     assert {attributes(span)["chain"] for span in spans("pass sync")} == {"sync:acme", "sync:globex"}
     values = {value for name in tenants for point in tenants.points(name) for value in point.attributes.values()}
-    assert values == {"sync", "succeeded", "failed", "lost", "skipped", "clash"}
+    assert values == {"sync", "succeeded", "failed", "lost", "skipped", "clash", "key:shop:{shop}"}
 
 
 def test_metrics_are_the_documented_ones_and_follow_the_naming_rules(tenants):

@@ -74,7 +74,7 @@ class Processor:
     def post_process_message(self, message: MessageProxy) -> None:
         if delivery := vars(message).pop("_delivery"):
             delivery.source.settle(delivery)
-        elif message.failed or self._hears_acks():
+        elif message.failed or not isinstance(message, _Proxy) or self._hears_acks():
             answer = "nack" if message.failed else "ack"
             self._broker.emit_before(answer, message)
             self._broker.emit_after(answer, message)

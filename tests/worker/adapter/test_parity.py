@@ -284,7 +284,8 @@ def test_on_retry_exhausted_fires_when_the_next_occurrence_overtakes_the_retry(w
     caplog.set_level(logging.INFO)
     shop = Shop(world, ["fails"], recurring="every 1h", max_retries=20, min_backoff=2_400_000, max_backoff=2_400_000)
     world.boot(shop.app)
-    world.advance("179m")
+    # To the last moment, since backoffs are random and a retry may fall at any time before the fourth occurrence.
+    world.advance("2h 59m 59s 999ms")
     given_up = [what for name, _, what in shop.callbacks if name == "on_retry_exhausted"]
     assert len(given_up) == 3
     assert all(what["max_retries"] == 20 and what["retries"] in (1, 2) for what in given_up)
