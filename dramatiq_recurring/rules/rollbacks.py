@@ -123,7 +123,13 @@ def _with_orders_after(seen_at: int, record: Record, stored: Chain, now: int) ->
     if (backfill := chains.backfill(stored)) is not None and backfill.at > seen_at:
         chain = chains.with_backfill(chain, backfill)
     if stored.since > seen_at and stored.spec.schedule != chain.spec.schedule:
-        chain = chains.edit(record, chains.with_override(chain, chains.override(stored)), stored.spec, now)
+        order, action = chains.override(stored), stored.action
+        if (order and order.at > seen_at) or (action and action.at > seen_at and action.action == "end override"):
+            chain = chains.edit(record, chains.with_override(chain, order), stored.spec, now)
+        else:
+            # It was only declared anew or resumed, which leaves an override standing.
+            spec = replace(stored.spec, schedule=chains.declared_schedule(stored))
+            chain = chains.adopt(replace(record, chain=chain), chain.name, spec, now).chain or chain
     asked = [run for run in stored.triggers if run.due > seen_at and not run.attempts and run not in chain.triggers]
     return replace(record, chain=replace(chain, triggers=(*chain.triggers, *asked)))
 

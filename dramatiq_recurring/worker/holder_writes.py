@@ -94,7 +94,8 @@ class Finish(Edit):
         self.successor = self.recorded = None
         emptied_at = local.context.store.emptied_at
         if emptied_at and ending is not None and ending.outcome is Outcome.SUCCEEDED:
-            self.wait = takeover.in_doubt_for(local.token, local.term, emptied_at, now)
+            # A worker that is stopping may not last that long, and the pass would be lost.
+            self.wait = 0 if local.context.stopping else takeover.in_doubt_for(local.token, local.term, emptied_at, now)
             if self.wait:
                 return records
         # A record may also be missing because this very write has landed once, on a chain that was removed.

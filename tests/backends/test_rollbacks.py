@@ -351,3 +351,19 @@ def test_a_long_pass_that_ends_as_the_server_returns_is_recorded_a_few_seconds_l
     assert world.outcomes("long") == []
     world.advance("4s")
     assert world.outcomes("long") == ["succeeded"]
+
+
+def test_a_resume_on_a_rolled_back_copy_leaves_a_later_override_standing(site, world):
+    worker = world.boot(shop(world, []))
+    operator(world).pause("other")
+    world.advance("5s")
+    site.save()
+    operator(world).resume("other")
+    operator(world).reschedule("other", "0 5 * * *")
+    world.advance("40s")
+    site.crash()
+    with world.frozen(worker):
+        world.advance("1s")
+        operator(world).resume("other")
+    world.advance("20s")
+    assert world.status("other").schedule.startswith("0 5 ")

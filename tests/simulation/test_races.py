@@ -144,3 +144,15 @@ def test_a_replaced_holder_records_no_success_on_a_rolled_back_copy(seed):
         entries = [json.loads(entry) for entry in world.backend.history("chain:job")]
         successes = [e["worker"] for e in entries if (e["occurrence"], e["outcome"]) == (first.occurrence, "succeeded")]
         assert successes == [second.host.name]
+
+
+@seeds
+def test_a_worker_that_is_stopping_records_a_success_as_soon_as_a_new_server_answers(seed):
+    with World(seed, apps.alone(3), size=1) as world:
+        world.shortest, world.saving = 0.9, 0
+        body = world.await_pass("job")
+        world.restart_backend(20, new_lineage=True)
+        world.run(13)
+        world.replace(0, crash=False)
+        world.run(15)
+        assert body.recorded
