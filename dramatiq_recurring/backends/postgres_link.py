@@ -89,6 +89,11 @@ class Link:
             raise BackendError(f"Postgres: {self._connect_error or f'no connection within {TIMEOUT:g} s'}") from error
         except (psycopg.Error, OSError) as error:
             raise BackendError(f"Postgres: {_first_line(error)}") from error
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                # The pool would hand a connection to this caller, who has gone, and never see it again.
+                self.close(timeout=0)
+            raise
 
     def hold_lock(self, number: int) -> Beacon | None:
         """Take an advisory lock on a connection of its own. None behind a pooler, or for a role that may not."""
@@ -119,21 +124,21 @@ class Link:
         connection: psycopg.Connection[Any] = pool.connection_class.connect(url or "", **(settings or {}) | _SETTINGS)
         return connection
 
-    def close(self) -> None:
+    def close(self, timeout: float = TIMEOUT) -> None:
         if pool := self._pools.pop(os.getpid(), None):
             atexit.unregister(self.close)
-            pool.close(timeout=TIMEOUT)
+            pool.close(timeout=timeout)
 
     def _pool(self) -> ConnectionPool[Any]:
         if not isinstance(self._source, str):
             return self._source
         pid = os.getpid()
-        if pid not in self._pools:
+        if (pool := self._pools.get(pid)) is None:
             with self._lock:
-                if pid not in self._pools:
-                    self._pools[pid] = self._open(self._source)
+                if (pool := self._pools.get(pid)) is None:
+                    pool = self._pools[pid] = self._open(self._source)
                     atexit.register(self.close)
-        return self._pools[pid]
+        return pool
 
     def _open(self, url: str) -> ConnectionPool[Any]:
         link = self
