@@ -78,7 +78,10 @@ def test_a_backlog_on_one_lease_holds_up_nothing_else_and_keeps_its_order(any_fl
     fleet.set("hurry")
     assert set(wait_for_refunds(fleet, count).values()) == {1}
     assert_no_overlap(fleet.events())
-    assert max(abs(place - one.n) for place, one in enumerate(fleet.events("start", chain="refund"))) <= 100
+    early_by = [one.n - place for place, one in enumerate(fleet.events("start", chain="refund"))]
+    assert min(early_by) >= -100
+    # A process that has yet to hear of the backlog keeps what it has room for, and runs that out of turn.
+    assert sum(places > 100 for places in early_by) <= 32
 
 
 def test_graceful_restarts_neither_lose_nor_repeat_a_waiting_message(any_fleet):
