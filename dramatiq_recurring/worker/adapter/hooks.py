@@ -25,7 +25,7 @@ from ..context import Context
 from ..lifecycle import Lifecycle
 from ..loops import logger
 from ..passes import LocalPass, PassState
-from ..queue.run_queue import LEAD, POLL, ROOM
+from ..queue.run_queue import LEAD, POLL, ROOM, poll_pause
 from ..queue.threads import SLOW
 from ..writer import Writer
 from . import body, disguise, enqueueing, messages, retries
@@ -137,7 +137,7 @@ class Hooks:
             waited = clock.now() - local.due
             if self._context.threads == 1 or self._context.stopping or waited > SLOW:
                 return False
-            clock.sleep_until(clock.now() + max(waited // 10, POLL[0]))
+            clock.sleep_until(clock.now() + poll_pause(waited))
         return True
 
     def _start(self, local: LocalPass, lead: int, patience: int) -> bool:

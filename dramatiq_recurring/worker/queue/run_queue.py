@@ -25,10 +25,15 @@ LEAD = 30 * MILLISECOND
 #: Instant passes are claimed ahead of free threads, since a call costs as much as several of them: up to this many,
 #: and this much work, which is as long as another actor then waits.
 _BATCH, _BATCH_WORK = 250, SLOW // 5
-#: The first in line asks again after a tenth of the time that it has waited, within these bounds.
+#: The shortest and longest pause before the first in line asks again.
 POLL = (2 * MILLISECOND, 250 * MILLISECOND)
 #: Messages that wait for a lease in one process. A kill strands them until the broker notices.
 ROOM = 32
+
+
+def poll_pause(waited: int) -> int:
+    """A tenth of the time waited so far, so that a lease stands idle for little of it."""
+    return min(max(waited // 10, POLL[0]), POLL[1])
 
 
 class Ordinary(NamedTuple):
@@ -249,7 +254,7 @@ class RunQueue:
         # It keeps no place for a later lease, which others could be using meanwhile.
         self._make_ready(self.lines.leave(local, keep=blocker + 1), now)
         self._block(local, local.needs[blocker].key if local.needs else "")
-        pause = min(max((now - answer.since) // 10, POLL[0]), POLL[1])
+        pause = poll_pause(now - answer.since)
         self._timers.set(local, max(now + pause, min(answer.not_before, now + 5 * SECOND)))
 
     def _arm(self, local: LocalPass, at: int, now: int) -> None:
