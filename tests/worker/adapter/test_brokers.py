@@ -144,10 +144,13 @@ def test_a_message_from_a_holding_queue_ends_as_it_was_sent(make_fleet, broker_u
                     note("holding")
 
         broker.add_middleware(Moves())
+        last = dramatiq.actor(lambda: note("last"), actor_name="last", queue_name=NAMESPACE)
     """)
-    sent = fleet.run("print([charge.send(n).encode() for n in range(50)])")
+    sent = fleet.run("print([charge.send(n).encode() for n in range(50)]); last.send()")
     fleet.start(FLEET_HANDOFF="on" if handoff else "off", dramatiq_worker_timeout="100")
     fleet.wait_for("holding")
+    # A message that the worker reached only after the backlog had run would have no need to wait.
+    fleet.wait_for("last")
     fleet.set("go")
     told = fleet.wait_for("told", 50)
     assert sorted((event.queue, event.n) for event in told) == [(fleet.namespace, n) for n in range(50)]
