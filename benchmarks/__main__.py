@@ -32,7 +32,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="REVISION",
         help=f"run our side at this git revision too (default: {RELEASED}), and by default no peer and no later row",
     )
-    add("--count", metavar="N", type=positive, help="the size of scale, leases, waiting, keys, oneoffs and operations")
+    add("--count", metavar="N", type=positive, help="the number of chains, messages or keys, in a row that has one")
     add("--first-guess", metavar="CHAINS", type=positive, help="where a capacity search starts")
     add("--results", metavar="FOLDER", type=Path, default=HERE / "results", help="for results.json and chart.svg")
     add("--report", action="store_true", help="run nothing, and report what is saved")

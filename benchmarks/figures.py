@@ -8,12 +8,12 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Measure:
-    """With `relative`, `target` bounds the ratio of our median to the best peer's, rather than the median itself."""
+    """`target` bounds our median, and `ratio_target` its ratio to the best peer's."""
 
     title: str
     unit: str
     target: float | None = None
-    relative: bool = False
+    ratio_target: float | None = None
     more_is_better: bool = False
 
 

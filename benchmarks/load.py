@@ -22,9 +22,9 @@ class Load:
 
     chains: int
     period: int = 1
+    cron: str | None = None  # For our side and BullMQ. Replaces the spread fixed rate, and must fire once a period.
 
     # These apply to our side only.
-    cron: str | None = None  # Replaces the spread fixed rate, and must fire once a period.
     body: str = "sync"  # Or "async", "sequence", "endless" or "heavy".
     spans: bool = False
     singleton_queue: bool = False  # Makes the ordinary actor's queue a singleton.

@@ -82,15 +82,13 @@ def _judge(figure: Figure, best_peer: float | None) -> tuple[str, str]:
     measure = figure.measure
     ratio = figure.median / best_peer if best_peer else None
     shown = "" if ratio is None else quantity(ratio, "x")
-    if measure.target is None:
-        return shown, ""
-    value = ratio if measure.relative else figure.median
+    bounds = (measure.target, figure.median, measure.unit), (measure.ratio_target, ratio, "x")
+    return shown, "; ".join(_verdict(measure, *bound) for bound in bounds if bound[0] is not None)
+
+
+def _verdict(measure: Measure, target: float, value: float | None, unit: str) -> str:
+    bound = f"{'≥' if measure.more_is_better else '≤'} {quantity(target, unit)}"
     if value is None:
-        return shown, f"{_bound(measure)}: no peer measured"
-    met = value >= measure.target if measure.more_is_better else value <= measure.target
-    return shown, f"{_bound(measure)}: {'met' if met else '**missed**'}"
-
-
-def _bound(measure: Measure) -> str:
-    sign = "≥" if measure.more_is_better else "≤"
-    return f"{sign} {quantity(measure.target, 'x' if measure.relative else measure.unit)}"
+        return f"{bound}: no peer measured"
+    met = value >= target if measure.more_is_better else value <= target
+    return f"{bound}: {'met' if met else '**missed**'}"

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from benchmarks import recorder
 from benchmarks.fleet import Fleet
 
-SETTLE = 1.0
-
 
 @dataclass(frozen=True)
 class Window:
@@ -43,13 +41,13 @@ class _Interval:
         return self.start <= moment < self.start + self.seconds
 
 
-def warm_up(*fleets: Fleet) -> None:
+def warm_up(*fleets: Fleet, settle: float = 1) -> None:
     """Wait for as many passes as there are chains. A fleet that can't manage it is measured all the same."""
     for fleet in fleets:
         fleet.wait_until(
             lambda fleet=fleet: recorder.passes.count(fleet.folder) >= fleet.load.chains, timeout=fleet.load.period + 8
         )
-    time.sleep(SETTLE)
+    time.sleep(settle)
 
 
 def watch(

@@ -31,7 +31,7 @@ async function register() {
   const template = { opts: { removeOnComplete: true } };
   const add = (_, index) => {
     const offset = 1 + Math.floor(Math.random() * (every - 1));
-    return queue.upsertJobScheduler(`chain-${index}`, { every, offset }, template);
+    return queue.upsertJobScheduler(`chain-${index}`, load.cron ? { pattern: load.cron } : { every, offset }, template);
   };
   await Promise.all(Array.from({ length: load.chains }, add));
   await queue.close();

@@ -5,6 +5,7 @@ from benchmarks.rows import capacity, dashboard, fairness, lateness, leases, mes
 ROWS = {
     "lateness": lateness.when_idle,
     "backlog": lateness.behind_a_backlog,
+    "burst": lateness.in_a_burst,
     "capacity": capacity.on_redis,
     "crossing": capacity.across_the_broker,
     "postgres": capacity.on_postgres,

@@ -18,14 +18,14 @@ MOST_STRIDES = 6
 
 
 def on_redis(plan: Plan) -> Iterator[Figure]:
-    measure = Measure("chains at 1 s held, Redis", "chains", target=2, relative=True, more_is_better=True)
+    measure = Measure("chains at 1 s held, Redis", "chains", ratio_target=2, more_is_better=True)
     for side, guess in {OURS_REDIS: 9000, BULLMQ: 6000, APSCHEDULER: 2000, CELERY: 600}.items():
         for contender in plan.among(side):
             yield from Search(contender, Load(chains=guess), plan, limit=1).figures(measure)
 
 
 def across_the_broker(plan: Plan) -> Iterator[Figure]:
-    measure = Measure("passes held with chains at 5 s", "a second", target=2, relative=True, more_is_better=True)
+    measure = Measure("passes held with chains at 5 s", "a second", ratio_target=2, more_is_better=True)
     for side, guess in {OURS_REDIS: 24_000, BY_HAND: 10_000}.items():
         for contender in plan.among(side):
             load = Load(chains=guess, period=5, count_enqueues=contender.is_ours)

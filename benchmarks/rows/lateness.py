@@ -1,14 +1,15 @@
-"""How late a pass starts when there are few chains."""
+"""How late a pass starts when the workers have time to spare."""
 
 import contextlib
 import math
 import statistics
+import time
 from collections.abc import Iterator
 from dataclasses import asdict
 
 from benchmarks import recorder
 from benchmarks.brokers import send_ordinary
-from benchmarks.contenders import BY_HAND, OURS, PEERS
+from benchmarks.contenders import BULLMQ, BY_HAND, OURS, OURS_POSTGRES, OURS_REDIS, PEERS
 from benchmarks.figures import Figure, Measure
 from benchmarks.fleet import Fleet
 from benchmarks.load import Load
@@ -16,6 +17,7 @@ from benchmarks.plan import Plan
 from benchmarks.windows import Window, warm_up, watch
 
 BACKLOG = 20_000
+BURST_PERIOD = 5
 
 
 def when_idle(plan: Plan) -> Iterator[Figure]:
@@ -23,7 +25,7 @@ def when_idle(plan: Plan) -> Iterator[Figure]:
     if not (contenders := plan.among(*OURS, *PEERS)):
         return
     for load, seconds in (Load(chains=20, period=1), 5), (Load(chains=6, period=5), 10):
-        measure = Measure(f"p99 lateness, {load.chains} chains at {load.period} s", "ms", target=0.25, relative=True)
+        measure = Measure(f"p99 lateness, {load.chains} chains at {load.period} s", "ms", ratio_target=0.25)
         with contextlib.ExitStack() as stack:
             fleets = [stack.enter_context(Fleet(contender, load)) for contender in contenders]
             for fleet in fleets:
@@ -32,6 +34,20 @@ def when_idle(plan: Plan) -> Iterator[Figure]:
             watched = watch(fleets, seconds=seconds, patience=2, repeats=plan.repeats)
         for contender, windows in zip(contenders, watched, strict=True):
             yield lateness_figure(measure, contender.name, windows)
+
+
+def in_a_burst(plan: Plan) -> Iterator[Figure]:
+    """Each window has one burst in it. Celery takes no part, since its crontab has no field for seconds."""
+    load = Load(chains=plan.count or 5000, period=BURST_PERIOD, cron=f"*/{BURST_PERIOD} * * * * *")
+    measure = Measure(f"p99 lateness, {load.chains:,} cron chains due in the same second", "ms", 400, ratio_target=0.5)
+    for contender in plan.among(OURS_REDIS, OURS_POSTGRES, BULLMQ):
+        with Fleet(contender, load) as fleet:
+            fleet.start()
+            # The first burst may have met the registration.
+            warm_up(fleet, settle=0)
+            time.sleep(-(time.time() + 0.3) % load.period)
+            [windows] = watch([fleet], seconds=load.period, patience=0.3, repeats=max(3, plan.repeats))
+        yield lateness_figure(measure, contender.name, windows)
 
 
 def behind_a_backlog(plan: Plan) -> Iterator[Figure]:

@@ -42,7 +42,7 @@ def throughput(plan: Plan) -> Iterator[Figure]:
 def limit_kept_busy(plan: Plan) -> Iterator[Figure]:
     title = f"{CALLS} messages of {CALL_TAKES * 1000:.0f} ms under a limit of {LIMIT}"
     beside = {
-        LIMITER: (Measure(title, "a second", target=2, relative=True, more_is_better=True), {}),
+        LIMITER: (Measure(title, "a second", ratio_target=2, more_is_better=True), {}),
         TUNED_LIMITER: (
             Measure(f"{title}, beside tuned retries", "a second", more_is_better=True),
             {"min_backoff": 100, "max_backoff": 1000, "max_retries": 10**9},

@@ -16,7 +16,7 @@ PATIENCE = 20
 
 
 def overhead(plan: Plan) -> Iterator[Figure]:
-    measure = Measure("ordinary no-op messages", "a second", target=0.97, relative=True, more_is_better=True)
+    measure = Measure("ordinary no-op messages", "a second", ratio_target=0.97, more_is_better=True)
     contenders = plan.among(OURS_REDIS, PLAIN)
     rates: dict[str, list[float]] = {contender.name: [] for contender in contenders}
     for _ in range(plan.repeats):

@@ -19,7 +19,6 @@ VARIANTS = {
     "chains at 1 s, async actors": Load(chains=200, body="async"),
     "chains at 1 s, 5 ms to the backend": Load(chains=200, backend_latency=0.005),
     f"sequences at 1 s, to the last of {SEQUENCE_STEPS} steps": Load(chains=50, body="sequence"),
-    "cron chains due in the same second": Load(chains=500, period=5, cron="*/5 * * * * *"),
 }
 
 
@@ -49,4 +48,4 @@ def _watch(contender: Contender, load: Load, plan: Plan) -> list[Window]:
     with Fleet(contender, load) as fleet:
         fleet.start()
         warm_up(fleet)
-        return watch([fleet], seconds=max(2, load.period), patience=load.period / 2, repeats=plan.repeats)[0]
+        return watch([fleet], seconds=2, patience=0.5, repeats=plan.repeats)[0]
