@@ -10,7 +10,7 @@ import pytest
 from dramatiq_recurring.errors import LeaseLost
 from dramatiq_recurring.fanout import aiter_fan_out, async_fan_out, fan_out, iter_fan_out
 from dramatiq_recurring.fanout.pace import SLACK, Pacer
-from tests.fanout.test_fan_out import forms
+from tests.fanout.kit import forms
 
 pytestmark = pytest.mark.timeout(60, method="thread")
 every_form = forms(fan_out, iter_fan_out, async_fan_out, aiter_fan_out)
