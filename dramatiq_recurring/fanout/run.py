@@ -11,7 +11,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Sized
+from collections.abc import Sized
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from typing import Any
@@ -19,7 +19,8 @@ from typing import Any
 from dramatiq.middleware import Interrupt
 from opentelemetry.trace import Span
 
-from .outcomes import FanOutError, ItemOutcome
+from .call import Call
+from .outcomes import ItemOutcome, Results
 from .pace import Pacer
 from .scope import DEFAULT_FAN_OUT_LIMIT, Scope, current_scope
 from .slots import SlotRequest, Slots
@@ -27,16 +28,12 @@ from .spans import Spans
 
 #: Items read ahead, for each slot of the window.
 LOOK_AHEAD = 16
-#: Errors that a stream keeps for its `FanOutError`, so that a million failures don't fill memory.
-MAX_STREAM_ERRORS = 100
 #: Seconds. An interrupt can't reach a thread while it waits, and setting `Scope.interrupt` wakes nobody.
 POLL = 0.05
 #: Seconds between looks at items that are ending.
 DRAIN_POLL = 0.002
 #: Submitted in place of an item when the input runs out.
 END = object()
-
-Tolerate = type[Exception] | tuple[type[Exception], ...]
 
 
 class Stopped(Interrupt):
@@ -76,22 +73,9 @@ class FanOut(ABC):
     #: The event loop that runs the items, if one does.
     loop: asyncio.AbstractEventLoop | None = None
 
-    def __init__(
-        self,
-        fn: Callable[[Any], Any],
-        items: Any,
-        limit: int | None,
-        tolerate: Tolerate,
-        rate: str | None,
-        *,
-        streaming: bool,
-    ) -> None:
-        check_arguments(fn, limit, tolerate)
-        self.pace = None if rate is None else Pacer(rate)
-        self.fn = fn
-        self.items = items
-        self.tolerate = tolerate
-        self.streaming = streaming
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.pace = None if call.rate is None else Pacer(call.rate)
         self.context = copy_context()
 
         scope = current_scope.get()
@@ -104,7 +88,7 @@ class FanOut(ABC):
             self.parent = None
 
         usual = self.shared.cap or DEFAULT_FAN_OUT_LIMIT
-        asked = usual if limit is None else limit
+        asked = usual if call.limit is None else call.limit
         #: An item starts only while the scope has fewer than `bound` in flight, and this call fewer than `window`.
         self.bound: int = self.shared.cap or max(asked, usual if self.parent is None else self.parent.bound)
         self.window = min(asked, self.bound)
@@ -117,11 +101,9 @@ class FanOut(ABC):
         self.read = 0
         self.exhausted = False
         self.untaken: deque[Job] = deque()
-        self.kept: list[ItemOutcome[Any, Any]] = []
-        self.errors: list[Exception] = []
-        # Guards the counts below, which only the items' side writes.
+        self.results = Results(call)
+        # Guards the counts in `results`, which only the items' side writes.
         self.lock = threading.Lock()
-        self.done = self.tolerated = self.failed = 0
 
     @abstractmethod
     def enqueue(self, job: Job) -> None:
@@ -154,13 +136,13 @@ class FanOut(ABC):
         self.context.run(self.spans.begin, None if outer is None else outer.spans)
         self.raise_if_halted()
         if outer is None and (self.shared.reporter is None or self.shared.reporter.halted()):
-            self.total = len(self.items) if isinstance(self.items, Sized) else None
+            self.total = len(self.call.items) if isinstance(self.call.items, Sized) else None
             self.shared.reporter = self
             self.scope.progress = (0, self.total)
 
     def wants_input(self) -> bool:
         # A list keeps every outcome anyway, so finished items behind a slow one needn't count.
-        ahead = len(self.untaken) if self.streaming else self.read - self.done
+        ahead = len(self.untaken) if self.call.streaming else self.read - self.results.done
         return not self.exhausted and ahead < self.window * LOOK_AHEAD
 
     def submit(self, item: Any) -> None:
@@ -178,11 +160,7 @@ class FanOut(ABC):
         if not self.untaken or (outcome := self.untaken[0].outcome) is None:
             return None
         self.untaken.popleft()
-        if not self.streaming:
-            self.kept.append(outcome)
-        full = self.streaming and len(self.errors) >= MAX_STREAM_ERRORS
-        if outcome.error is not None and not full and not isinstance(outcome.error, self.tolerate):
-            self.errors.append(outcome.error)
+        self.results.keep(outcome)
         return outcome
 
     def unfinished(self) -> bool:
@@ -194,13 +172,6 @@ class FanOut(ABC):
         if self.scope.interrupt is not None:
             raise self.scope.interrupt
 
-    def raise_if_failed(self) -> None:
-        if self.errors:
-            message = f"{self.failed} of {self.done} items failed, the first with {self.errors[0]!r}"
-            error = FanOutError(message, self.errors)
-            error.outcomes = self.kept
-            raise error
-
     # The items' side
 
     def enter(self, job: Job) -> None:
@@ -210,16 +181,12 @@ class FanOut(ABC):
             job.span = self.spans.begin_item(job.index)
 
     def leave(self, job: Job, value: Any, error: BaseException | None) -> None:
-        tolerated = error is not None and isinstance(error, self.tolerate)
+        tolerated = error is not None and isinstance(error, self.call.tolerate)
         if error is None or isinstance(error, Exception):
             with self.lock:
-                self.done += 1
-                if tolerated:
-                    self.tolerated += 1
-                elif error is not None:
-                    self.failed += 1
+                self.results.count(error, tolerated)
                 if self.shared.reporter is self:
-                    self.scope.progress = (self.done, self.total)
+                    self.scope.progress = (self.results.done, self.total)
             job.outcome = ItemOutcome(job.item, value, error)
         else:
             # LeaseLost, SystemExit and their kin are about the whole pass.
@@ -270,11 +237,8 @@ class FanOut(ABC):
         self.spans.end(
             None if isinstance(self.reason, Stopped | GeneratorExit) else self.reason,
             limit=self.window,
-            items=self.done,
-            succeeded=self.done - self.tolerated - self.failed,
-            tolerated=self.tolerated,
-            failed=self.failed,
             cut_short=self.unfinished(),
+            **self.results.counts(),
         )
         self.shared.runs.discard(self)
         if self.parent is not None:
@@ -282,19 +246,6 @@ class FanOut(ABC):
         for closer in (self.halt, self.close):
             with suppress(ValueError):
                 self.scope.closers.remove(closer)
-
-
-def check_arguments(fn: object, limit: object, tolerate: object) -> None:
-    if not callable(fn):
-        raise TypeError(f"fn={fn!r} is not callable. The function comes first, then the items.")
-    if limit is not None:
-        if isinstance(limit, bool) or not isinstance(limit, int):
-            raise TypeError(f"limit={limit!r} must be a whole number, or None for the actor's fan_out_limit.")
-        if limit < 1:
-            raise ValueError(f"limit={limit!r} must be at least 1.")
-    for kind in tolerate if isinstance(tolerate, tuple) else (tolerate,):
-        if not (isinstance(kind, type) and issubclass(kind, Exception)):
-            raise TypeError(f"tolerate={tolerate!r} must be a subclass of Exception, or a tuple of them.")
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:

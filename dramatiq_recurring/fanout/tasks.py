@@ -9,24 +9,16 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable
 from contextlib import suppress
 from typing import Any
 
+from .call import Call
 from .outcomes import ItemOutcome
-from .run import DRAIN_POLL, END, POLL, FanOut, Job, Tolerate, running_loop
+from .run import DRAIN_POLL, END, POLL, FanOut, Job, running_loop
 
 
 class TaskFanOut(FanOut):
     loop: asyncio.AbstractEventLoop
 
-    def __init__(
-        self,
-        fn: Callable[[Any], Any],
-        items: Any,
-        limit: int | None,
-        tolerate: Tolerate,
-        rate: str | None,
-        *,
-        streaming: bool,
-    ) -> None:
-        super().__init__(fn, items, limit, tolerate, rate, streaming=streaming)
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
         self._jobs: deque[Job] = deque()
         #: The job that has asked for a slot and has no task yet.
         self._next: Job | None = None
@@ -42,8 +34,8 @@ class TaskFanOut(FanOut):
         reason = None
         try:
             self.begin()
-            is_async = isinstance(self.items, AsyncIterable)
-            items: Any = aiter(self.items) if is_async else iter(self.items)
+            is_async = isinstance(self.call.items, AsyncIterable)
+            items: Any = aiter(self.call.items) if is_async else iter(self.call.items)
             while self.unfinished():
                 if self.wants_input():
                     self.submit(await anext(items, END) if is_async else next(items, END))
@@ -51,7 +43,7 @@ class TaskFanOut(FanOut):
                     yield outcome
                 elif self.untaken and not self.wants_input():
                     await self._wait(POLL)
-            self.raise_if_failed()
+            self.results.raise_if_failed()
         except BaseException as error:
             reason = error
             raise
@@ -125,11 +117,11 @@ class TaskFanOut(FanOut):
             self.pace.start(self.loop.time())
             self.loop.call_soon(self._go_on)
         try:
-            value = self.fn(job.item)
+            value = self.call.fn(job.item)
             if inspect.isawaitable(value):
                 value = await value
             else:
-                self.halt(TypeError(f"fn={self.fn!r} is not async. Use fan_out or iter_fan_out."))
+                self.halt(TypeError(f"fn={self.call.fn!r} is not async. Use fan_out or iter_fan_out."))
         except BaseException as error:
             self.leave(job, None, error)
         else:

@@ -8,12 +8,13 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from types import CoroutineType
 from typing import Any, TypeVar
 
+from .call import Call
 from .outcomes import ItemOutcome
-from .run import DRAIN_POLL, END, POLL, FanOut, Job, Tolerate, running_loop
+from .run import DRAIN_POLL, END, POLL, FanOut, Job, running_loop
 from .scope import close_thread_connections
 
 T = TypeVar("T")
@@ -37,18 +38,9 @@ class Bell:
 
 
 class ThreadFanOut(FanOut):
-    def __init__(
-        self,
-        fn: Callable[[Any], Any],
-        items: Any,
-        limit: int | None,
-        tolerate: Tolerate,
-        rate: str | None,
-        *,
-        streaming: bool,
-    ) -> None:
-        super().__init__(fn, items, limit, tolerate, rate, streaming=streaming)
-        if inspect.iscoroutinefunction(fn):
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        if inspect.iscoroutinefunction(call.fn):
             raise self._is_async()
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._bell = Bell()
@@ -67,7 +59,7 @@ class ThreadFanOut(FanOut):
         try:
             self._refuse_to_block_the_loop()
             self.begin()
-            items = iter(self.items)
+            items = iter(self.call.items)
             while self.unfinished():
                 # One in and one out by turns, so that slow input doesn't hold back outcomes that are ready.
                 if self.wants_input():
@@ -76,7 +68,7 @@ class ThreadFanOut(FanOut):
                     yield outcome
                 elif self.untaken and not self.wants_input():
                     self._bell.wait(POLL)
-            self.raise_if_failed()
+            self.results.raise_if_failed()
         except GeneratorExit:
             # Python discards whatever is raised while it finalises a generator, so waiting here could swallow a time
             # limit. Where the middleware will wait instead, leave it to that. The collector, too, must not wait: it
@@ -196,7 +188,7 @@ class ThreadFanOut(FanOut):
             self.pace.start(time.monotonic())
             self._end_turn()
         try:
-            value = self.fn(job.item)
+            value = self.call.fn(job.item)
         except BaseException as error:
             self.leave(job, None, error)
         else:
@@ -206,7 +198,7 @@ class ThreadFanOut(FanOut):
             self.leave(job, value, None)
 
     def _is_async(self) -> TypeError:
-        return TypeError(f"fn={self.fn!r} is async. Use async_fan_out or aiter_fan_out.")
+        return TypeError(f"fn={self.call.fn!r} is async. Use async_fan_out or aiter_fan_out.")
 
     def _refuse_to_block_the_loop(self) -> None:
         loop = running_loop()
