@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
 
-from .control import Control
+from .scheduling import Scheduling
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -21,26 +21,29 @@ def threaded(method: Callable[_P, _T]) -> Callable[_P, Coroutine[Any, Any, _T]]:
     return call
 
 
-class AsyncControl:
-    """Each method of `Control`, run on a thread. Cancelling the task that awaits one doesn't stop it."""
+class AsyncRecurring:
+    """Each method of `Recurring` that does I/O, run on a thread, which goes on if the awaiting task is cancelled."""
 
-    def __init__(self, control: Control) -> None:
-        self.now = threaded(control.now)
-        self.status = threaded(control.status)
-        self.detail = threaded(control.detail)
-        self.history = threaded(control.history)
-        self.activity = threaded(control.activity)
-        self.matching = threaded(control.matching)
-        self.upcoming = threaded(control.upcoming)
-        self.findings = threaded(control.findings)
-        self.workers = threaded(control.workers)
-        self.leases = threaded(control.leases)
-        self.pause = threaded(control.pause)
-        self.resume = threaded(control.resume)
-        self.trigger = threaded(control.trigger)
-        self.wait = threaded(control.wait)
-        self.backfill = threaded(control.backfill)
-        self.cancel_backfill = threaded(control.cancel_backfill)
-        self.reschedule = threaded(control.reschedule)
-        self.cancel = threaded(control.cancel)
-        self.remove = threaded(control.remove)
+    def __init__(self, recurring: Scheduling) -> None:
+        self.schedule = threaded(recurring.schedule)
+        self.schedule_many = threaded(recurring.schedule_many)
+        self.unschedule = threaded(recurring.unschedule)
+        self.now = threaded(recurring.now)
+        self.status = threaded(recurring.status)
+        self.detail = threaded(recurring.detail)
+        self.history = threaded(recurring.history)
+        self.activity = threaded(recurring.activity)
+        self.matching = threaded(recurring.matching)
+        self.upcoming = threaded(recurring.upcoming)
+        self.findings = threaded(recurring.findings)
+        self.workers = threaded(recurring.workers)
+        self.leases = threaded(recurring.leases)
+        self.pause = threaded(recurring.pause)
+        self.resume = threaded(recurring.resume)
+        self.trigger = threaded(recurring.trigger)
+        self.wait = threaded(recurring.wait)
+        self.backfill = threaded(recurring.backfill)
+        self.cancel_backfill = threaded(recurring.cancel_backfill)
+        self.reschedule = threaded(recurring.reschedule)
+        self.cancel = threaded(recurring.cancel)
+        self.remove = threaded(recurring.remove)

@@ -123,7 +123,7 @@ class Worker(Host):
         store, plan = Store(self.link, Clock()), recurring.catalog.plan(broker)
         context = Context(broker, store, plan, (), threads=THREADS, enabled=True, handoff=True)
         context.worker = self.name
-        self.engine = recurring.add_engine(self, Engine(context, None))
+        self.engine = recurring._workers.add(self, Engine(context, None))
         self.engine.start()
         for _ in range(THREADS):
             self._timeline.spawn(self, self._serve)

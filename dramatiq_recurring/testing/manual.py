@@ -20,28 +20,20 @@ from dramatiq import Broker, Message, Worker
 from dramatiq.broker import MessageProxy
 from dramatiq.brokers.stub import StubBroker
 
-from .backends import Backend, MemoryBackend
-from .backends.clock import Clock
-from .backends.store import Store
-from .backends.writes import IDLE_LEASES
-from .declaring.options import NO_TIME_LIMIT, Duration
-from .errors import BackendError
-from .fake_passes import fake_pass
-from .middleware import get_recurring
-from .rules import chains, leases
-from .rules.units import SECOND, from_datetime, from_timedelta, to_datetime
-from .schedules import parse_duration
-from .worker.adapter import handoff, messages
-from .worker.adapter.intake import receive_successor
-from .worker.adapter.stepped import SteppedWorker
-from .worker.engine import Engine
-
-__all__ = ["ManualClock", "ManualWorker", "disable_chains", "fake_pass"]
-
-
-def disable_chains(broker: Broker | None = None) -> None:
-    """Have workers that start from now on run no chain, so that `broker.join()` returns. Sent messages still run."""
-    get_recurring(broker).enabled = False
+from ..backends import Backend, MemoryBackend
+from ..backends.clock import Clock
+from ..backends.store import Store
+from ..backends.writes import IDLE_LEASES
+from ..declaring.options import NO_TIME_LIMIT, Duration
+from ..errors import BackendError
+from ..middleware import get_recurring
+from ..rules import chains, leases
+from ..rules.units import SECOND, from_datetime, from_timedelta, to_datetime
+from ..schedules import parse_duration
+from ..worker.adapter import handoff, messages
+from ..worker.adapter.intake import receive_successor
+from ..worker.adapter.stepped import SteppedWorker
+from ..worker.engine import Engine
 
 
 class _Still(Clock):
@@ -120,9 +112,11 @@ class ManualWorker:
     def __enter__(self) -> Self:
         recurring, clock = self._recurring, self.clock
         self._worker = Worker(self.broker, queues=self._queues, worker_threads=1)
-        context = recurring.make_context(self._worker, Store(clock.backend, clock.source), enabled=True)
-        self.engine = recurring.add_engine(self, Engine(context, partial(handoff.consume, self._worker)))
-        self._own_store = recurring.swap_store(Store(clock.backend, clock.source))
+        context = recurring._workers.context(
+            self._worker, Store(clock.backend, clock.source), enabled=True, hands_off=recurring.handoff
+        )
+        self.engine = recurring._workers.add(self, Engine(context, partial(handoff.consume, self._worker)))
+        self._own_store, recurring._store = recurring.store, Store(clock.backend, clock.source)
         self._dramatiq = SteppedWorker(self._worker, self.engine)
         self._emit("before_worker_boot")
         clock.workers.append(self)
@@ -137,8 +131,8 @@ class ManualWorker:
             self._dramatiq.close()
             self._flush()
         self.engine.leave()
-        self._recurring.drop_engine(self)
-        self._recurring.swap_store(self._own_store)
+        self._recurring._workers.drop(self)
+        self._recurring._store = self._own_store
         self._emit("after_worker_shutdown")
 
     def step(self) -> bool:

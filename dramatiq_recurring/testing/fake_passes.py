@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
-from .declaring.options import Duration
-from .schedules import parse_duration
-from .schedules.base import in_utc
-from .worker.current import Pass, stand_in
+from ..declaring.options import Duration
+from ..schedules import parse_duration
+from ..schedules.base import in_utc
+from ..worker.current import Pass, stand_in
 
 
 class FakePass(Pass):

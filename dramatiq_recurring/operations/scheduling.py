@@ -1,0 +1,103 @@
+"""How an app declares chains in its code, and makes them at run time."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
+
+from dramatiq import Actor, Broker
+
+from ..declaring import declarations
+from ..declaring import options as opts
+from ..declaring.catalog import Catalog
+from ..declaring.declarations import ActorLike
+from ..declaring.options import Options, ScheduleLike
+from .control import Control
+from .tenants import Tenants
+
+
+class Scheduling(Control, ABC):
+    """Adds to `Control` the methods that need the app's actors as well as its backend."""
+
+    catalog: Catalog
+
+    @property
+    @abstractmethod
+    def broker(self) -> Broker:
+        """The broker that has the app's actors."""
+
+    def declare(
+        self,
+        actor: ActorLike,
+        schedule: ScheduleLike,
+        *,
+        key: str | int | None = None,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        """Make an actor recurring, as its decorator would. With a `key`, the chain is named `actor:key`."""
+        name = declarations.actor_name(actor)
+        owner = f"Actor {name!r}"
+        text = opts.parse_schedule_option(owner, "schedule", schedule, self.catalog.timezone)
+        declaration = declarations.of_actor(name, text, key=key, args=args, kwargs=kwargs, options=options, owner=owner)
+        if isinstance(actor, Actor):
+            self.catalog.check_call(actor, declaration)
+        self.catalog.add(declaration)
+        self._replan()
+
+    def sequence(
+        self,
+        name: str,
+        schedule: ScheduleLike,
+        steps: Sequence[ActorLike],
+        *,
+        stop_on_failure: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        """Run `steps` one after another at each occurrence. A failed step doesn't stop the rest, unless asked."""
+        owner = f"Sequence {name!r}"
+        text = opts.parse_schedule_option(owner, "schedule", schedule, self.catalog.timezone)
+        self.catalog.add(
+            declarations.of_sequence(name, text, steps or [], {**options, "stop_on_failure": stop_on_failure}, owner)
+        )
+        self._replan()
+
+    def schedule(
+        self,
+        actor: ActorLike,
+        schedule: ScheduleLike,
+        *,
+        key: str | int | None = None,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        """Create or update a chain in the backend, from any process. Only a new schedule moves its due time."""
+        self._tenants(actor).put({key: {"schedule": schedule, "args": args, "kwargs": kwargs, **options}})
+
+    def schedule_many(
+        self, actor: ActorLike, chains: Mapping[Any, Mapping[str, Any] | ScheduleLike], *, keep_others: bool = False
+    ) -> None:
+        """Create or update many chains. Each key has a schedule, or a dict of `schedule`'s arguments.
+
+        The actor's other run-time chains are removed, unless `keep_others`.
+        """
+        entries = {key: entry if isinstance(entry, Mapping) else {"schedule": entry} for key, entry in chains.items()}
+        self._tenants(actor).put(entries, only=not keep_others)
+
+    def unschedule(self, actor: ActorLike, *, key: str | int | None = None) -> bool:
+        """Delete a run-time chain, and give whether there was one. A running pass finishes."""
+        return self._tenants(actor).remove(key)
+
+    @abstractmethod
+    def _replan(self) -> None:
+        """Tell any worker in this process that the catalog has changed."""
+
+    @property
+    def _timezone(self) -> str:
+        return self.catalog.timezone
+
+    def _tenants(self, actor: ActorLike) -> Tenants:
+        return Tenants(self.broker, self.catalog, self.store, actor)

@@ -1,0 +1,125 @@
+"""Gives each of Dramatiq's workers an engine, and carries Dramatiq's hooks to it."""
+
+from __future__ import annotations
+
+from dramatiq import Broker, Worker
+from dramatiq.broker import MessageProxy
+from dramatiq.middleware import SkipMessage
+
+from ...backends.store import Store
+from ...declaring.catalog import Catalog
+from ...declaring.options import suggest
+from ...errors import LeaseLost
+from ...fanout.scope import Scope, current_scope
+from ...rules.records import Outcome
+from ..context import Context
+from ..engine import Engine
+from ..loops import logger
+from ..passes import LocalPass
+from . import enqueueing, handoff, retries
+from .messages import OPTION
+
+
+class Workers:
+    """The workers of one broker in this process: one in production, and any number in tests."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._engines: dict[object, Engine] = {}
+        #: A message's hooks don't say which worker has it, so the latest engine takes them all.
+        self._latest: Engine | None = None
+
+    # A worker's life
+
+    def context(self, worker: Worker, store: Store, *, enabled: bool, hands_off: bool) -> Context:
+        broker = worker.broker
+        return Context(
+            broker,
+            store,
+            self._catalog.plan(broker),
+            handoff.queues(worker),
+            threads=worker.worker_threads,
+            enabled=enabled,
+            handoff=hands_off and handoff.usable(worker),
+            hooked=enqueueing.hooked(broker),
+            overridden=enqueueing.overridden(broker),
+        )
+
+    def boot(self, worker: Worker, store: Store, *, enabled: bool, hands_off: bool) -> None:
+        context = self.context(worker, store, enabled=enabled, hands_off=hands_off)
+        engine = self.add(worker, Engine(context, handoff.holding_queue_consumer(worker)))
+        if context.handoff:
+            handoff.install(engine, worker)
+        declared = worker.broker.get_declared_queues()
+        for queue in self._catalog.singleton_queues - declared:
+            logger.warning("No actor here uses the singleton queue %r.%s", queue, suggest(queue, declared))
+
+    def adopt_consumer(self, thread: object) -> None:
+        handoff.adopt(self._latest, thread)
+
+    def start(self, worker: Worker) -> None:
+        self._engines[worker].start()
+
+    def replan(self) -> None:
+        """Tests often start a worker first, and declare actors afterwards."""
+        for engine in tuple(self._engines.values()):
+            engine.context.plan = self._catalog.plan(engine.context.broker)
+
+    def drain(self, worker: Worker) -> None:
+        if worker in self._engines:
+            self._engines[worker].drain()
+
+    def stop(self, worker: Worker) -> None:
+        if worker in self._engines:
+            self.drop(worker).stop()
+
+    def add(self, worker: object, engine: Engine) -> Engine:
+        self._latest = self._engines[worker] = engine
+        return engine
+
+    def drop(self, worker: object) -> Engine:
+        engine = self._engines.pop(worker)
+        # The last one stays: a thread that outlives its worker must still take its leases.
+        self._latest = next(reversed(self._engines.values()), engine)
+        return engine
+
+    # A message's life
+
+    def admit(self, message: MessageProxy) -> None:
+        """Return once the message has any leases that it needs, or raise `SkipMessage`."""
+        scope = current_scope.get()
+        if isinstance(scope, LocalPass) and scope.message is message:
+            return
+        engine, actor = self._latest, message.actor_name
+        if engine is None:
+            if OPTION in message.options:
+                raise SkipMessage("No worker is running chains")
+        elif OPTION in message.options or actor in engine.context.plan.gated:
+            engine.hooks.admit(message)
+        else:
+            current_scope.set(Scope(engine.context.plan.fan_out_limits.get(actor)))
+
+    def processed(self, broker: Broker, message: MessageProxy, exception: BaseException | None) -> None:
+        scope = current_scope.get()
+        if isinstance(scope, LocalPass):
+            if scope.outcome is None:
+                # The body never ran, or some wrapper of the app's has bypassed ours.
+                failed = exception is not None or message.failed
+                scope.outcome, scope.error = Outcome.FAILED if failed else Outcome.SUCCEEDED, exception
+            if scope.run is None and isinstance(exception, LeaseLost) and not retries.installed(broker):
+                # We cut it short, so it must not be acknowledged as though it had been done.
+                message.fail()
+        elif scope is not None and scope.closers:
+            scope.close()
+
+    def skipped(self, message: MessageProxy) -> None:
+        if OPTION in message.options and self._latest is not None and not isinstance(current_scope.get(), LocalPass):
+            self._latest.hooks.skipped(message)
+
+    def settle(self, message: MessageProxy) -> None:
+        """End the message's pass, and free its leases."""
+        scope = current_scope.get()
+        if isinstance(scope, LocalPass) and scope.end is not None:
+            scope.end(scope)
+        if self._latest is not None:
+            self._latest.hooks.before_ack(message)
