@@ -7,6 +7,7 @@ import os
 import struct
 import threading
 import time
+from bisect import bisect_left
 from collections import deque
 from pathlib import Path
 
@@ -27,12 +28,13 @@ class Stream:
             with open(f"{folder}/{self.name}.{os.getpid()}", "ab") as file:
                 file.write(b"".join(SAMPLE.pack(*self._buffer.popleft()) for _ in range(waiting)))
 
-    def read(self, folder: str, pid: int | None = None) -> list[tuple[float, float]]:
+    def read(self, folder: str, pid: int | None = None, *, since: float = 0) -> list[tuple[float, float]]:
         samples = []
         for path in self._files(folder, pid):
             data = path.read_bytes()
             # The writer may be in the middle of a sample.
-            samples += SAMPLE.iter_unpack(data[: len(data) - len(data) % SAMPLE.size])
+            whole = memoryview(data)[: len(data) - len(data) % SAMPLE.size]
+            samples += SAMPLE.iter_unpack(whole[bisect_left(whole.cast("d")[1::2], since) * SAMPLE.size :])
         return samples
 
     def count(self, folder: str) -> int:

@@ -1,12 +1,18 @@
 """Watching a running fleet for a while, and what its passes say about that stretch of time."""
 
+from __future__ import annotations
+
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import sub
+from typing import TYPE_CHECKING
 
 from benchmarks import recorder
-from benchmarks.fleet import Fleet
+
+if TYPE_CHECKING:
+    from benchmarks.fleet import Fleet
 
 
 @dataclass(frozen=True)
@@ -36,9 +42,6 @@ class _Interval:
     seconds: float
     worker_cpu: float
     backend_cpu: float
-
-    def __contains__(self, moment: float) -> bool:
-        return self.start <= moment < self.start + self.seconds
 
 
 def warm_up(*fleets: Fleet, settle: float = 1) -> None:
@@ -73,21 +76,36 @@ def watch(
     return [[_summarize(fleet, intervals[index]) for intervals in rounds] for index, fleet in enumerate(fleets)]
 
 
+def stretches(fleet: Fleet, *, seconds: int, count: int, patience: float) -> Iterator[Window]:
+    """Windows with no gap between them, each given `patience` seconds after its end. The caller can stop early."""
+    began, before = time.time(), _cpu(fleet)
+    for start in (began + number * seconds for number in range(count)):
+        time.sleep(max(0, start + seconds - time.time()))
+        after = _cpu(fleet)
+        time.sleep(patience + recorder.FLUSH_INTERVAL)
+        fleet.check_alive()
+        yield _summarize(fleet, _Interval(start, seconds, *map(sub, after, before)))
+        before = after
+
+
+def _cpu(fleet: Fleet) -> tuple[float, float]:
+    return fleet.worker_cpu(), fleet.backend_cpu()
+
+
 def _sleep_through(fleets: Sequence[Fleet], seconds: int) -> list[_Interval]:
-    before = [(fleet.worker_cpu(), fleet.backend_cpu()) for fleet in fleets]
+    before = [_cpu(fleet) for fleet in fleets]
     start = time.time()
     time.sleep(seconds)
-    return [
-        _Interval(start, seconds, fleet.worker_cpu() - worker_cpu, fleet.backend_cpu() - backend_cpu)
-        for fleet, (worker_cpu, backend_cpu) in zip(fleets, before, strict=True)
-    ]
+    return [_Interval(start, seconds, *map(sub, _cpu(fleet), was)) for fleet, was in zip(fleets, before, strict=True)]
 
 
 def _summarize(fleet: Fleet, interval: _Interval) -> Window:
-    passes = recorder.passes.read(fleet.folder)
-    lateness = sorted((began - scheduled) * 1000 for scheduled, began in passes if scheduled in interval)
-    begun = sum(began in interval for _, began in passes)
-    delayed = sum(delay > 0 and sent in interval for delay, sent in recorder.enqueues.read(fleet.folder))
+    start, end = interval.start, interval.start + interval.seconds
+    # From a little earlier, since a peer's pass may begin just before it is due.
+    passes, enqueues = (stream.read(fleet.folder, since=start - 0.1) for stream in (recorder.passes, recorder.enqueues))
+    lateness = sorted((began - scheduled) * 1000 for scheduled, began in passes if start <= scheduled < end)
+    begun = sum(start <= began < end for _, began in passes)
+    delayed = sum(delay > 0 and start <= sent < end for delay, sent in enqueues)
     return Window(
         share=len(lateness) / (fleet.load.chains * interval.seconds / fleet.load.period),
         p50=_percentile(lateness, 0.5),
