@@ -8,11 +8,11 @@ from pathlib import Path
 
 from benchmarks import chart, table
 from benchmarks.contenders import CONTENDERS, HERE, LIMITER, OURS, PEERS, PLAIN, TUNED_LIMITER, named
-from benchmarks.figures import Results
+from benchmarks.figures import Figure, Results
 from benchmarks.fleet import FleetError
 from benchmarks.plan import Plan, progress
 from benchmarks.revisions import RELEASED, export
-from benchmarks.rows import COMPARED, ROWS
+from benchmarks.rows import COMPARED, ROWS, SECTIONS
 
 CHOICES = {name: [contender] for name, contender in CONTENDERS.items()}
 CHOICES |= {"ours": OURS, "peers": (*PEERS, PLAIN, LIMITER, TUNED_LIMITER)}
@@ -30,11 +30,11 @@ def parse_arguments() -> argparse.Namespace:
         const=RELEASED,
         type=revision,
         metavar="REVISION",
-        help=f"run our side at this git revision too (default: {RELEASED}), and by default no peer and no later row",
+        help=f"run our side at this git revision too (default: {RELEASED}), and by default the main rows and no peer",
     )
     add("--count", metavar="N", type=positive, help="the number of chains, messages or keys, in a row that has one")
     add("--first-guess", metavar="CHAINS", type=positive, help="where a capacity search starts")
-    add("--results", metavar="FOLDER", type=Path, default=HERE / "results", help="for results.json and chart.svg")
+    add("--results", metavar="FOLDER", type=Path, default=HERE / "results", help="for tables.md, chart.svg and JSON")
     add("--report", action="store_true", help="run nothing, and report what is saved")
     arguments = parser.parse_args()
     arguments.only = arguments.only or list(COMPARED if arguments.compare else ROWS)
@@ -83,13 +83,17 @@ def run_row(row: str, plan: Plan, results: Results) -> bool:
     try:
         for figure in ROWS[row](plan):
             results.add(row, figure)
-            value = table.quantity(figure.median, figure.measure.unit)
-            progress(f"  {figure.measure.title} | {named(figure.contender).label} | {value} | {figure.note}")
+            progress(f"  {figure.measure.title} | {named(figure.contender).label} | {table.shown(figure)}")
     except FleetError as error:
         progress(f"  {error}")
         return False
     progress(f"  took {time.monotonic() - began:.0f} s")
     return True
+
+
+def current(groups: list[list[Figure]]) -> list[list[Figure]]:
+    """Without the figures of other revisions."""
+    return [now for group in groups if (now := [one for one in group if not named(one.contender).revision])]
 
 
 def main() -> int:
@@ -102,11 +106,12 @@ def main() -> int:
         contenders = available(arguments.contender)
         plan = Plan(contenders, arguments.repeats, arguments.first_guess, arguments.count, arguments.compare)
         failed = [row for row in arguments.only if not run_row(row, plan, results)]
-    every = results.by_measure(list(ROWS))
-    if groups := [now for group in every if (now := [one for one in group if not named(one.contender).revision])]:
-        print(table.render(groups), table.compare(every), sep="\n\n")
+    sections = {heading: current(results.by_measure(list(rows))) for heading, rows in SECTIONS.items()}
+    if groups := [group for section in sections.values() for group in section]:
+        print(table.verdicts(groups), table.compare(results.by_measure(list(ROWS))), sep="\n\n")
+        (arguments.results / "tables.md").write_text(table.for_docs(sections))
         (arguments.results / "chart.svg").write_text(chart.render(groups))
-        progress(f"The chart and the raw results are in {arguments.results}")
+        progress(f"The docs' tables, the chart and the raw results are in {arguments.results}")
     if failed:
         progress(f"These rows failed, so what the table shows for them may be from an earlier run: {', '.join(failed)}")
     return 1 if failed else 0

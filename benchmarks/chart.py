@@ -6,7 +6,7 @@ from html import escape
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.figures import Figure
-from benchmarks.table import quantity
+from benchmarks.table import shown
 
 WIDTH = 760
 MARGIN = 16
@@ -48,4 +48,4 @@ def _panel(figures: list[Figure], top: int) -> Iterator[str]:
         colour = OURS_COLOUR if contender.is_ours else PEER_COLOUR
         yield f'<text x="{BARS_LEFT - 8}" y="{y + 13}" text-anchor="end">{escape(contender.label)}</text>'
         yield f'<rect x="{BARS_LEFT}" y="{y}" width="{width}" height="{LINE - 5}" fill="{colour}"/>'
-        yield f'<text x="{BARS_LEFT + width + 6}" y="{y + 13}">{escape(quantity(figure.median, measure.unit))}</text>'
+        yield f'<text x="{BARS_LEFT + width + 6}" y="{y + 13}">{escape(shown(figure))}</text>'

@@ -66,6 +66,12 @@ def _celery(*arguments: str) -> Command:
     return python("celery", "--app", "benchmarks.apps.with_celery", *arguments)
 
 
+def celery_worker(processes: int) -> Command:
+    return _celery(
+        "worker", f"--concurrency={processes}", "--without-gossip", "--without-mingle", "--without-heartbeat"
+    )
+
+
 def _node(role: str) -> Command:
     return ("node", str(HERE / "apps" / "bullmq.js"), role)
 
@@ -121,9 +127,7 @@ CELERY = Contender(
     label="Celery beat",
     settings="an extra beat process with its schedule in memory; prefork pool; no results, gossip or heartbeats; "
     "no lock; its drift isn't counted as lateness",
-    workers=(
-        _celery("worker", f"--concurrency={PROCESSES}", "--without-gossip", "--without-mingle", "--without-heartbeat"),
-    ),
+    workers=(celery_worker(PROCESSES),),
     scheduler=_celery("beat"),
     module="celery",
 )

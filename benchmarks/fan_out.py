@@ -1,4 +1,4 @@
-"""A fan-out's cost for each item, its memory on a long stream, and the reaction poll over HTTP.
+"""A fan-out's cost for each item, its memory on a long stream, its pace under a rate, and the reaction poll over HTTP.
 
 Run `python -m benchmarks.fan_out`, with `--quick` for small sizes.
 """
@@ -90,6 +90,20 @@ def memory(count: int) -> None:
             print(f"  {name:16}{size:>10,} items{peak / 1024:7.0f} KiB")
 
 
+def paced(per_second: int) -> None:
+    print(f"Two seconds' worth of no-op items at rate='{per_second}/s'")
+    items, rate = range(2 * per_second + 1), f"{per_second}/s"
+    forms: dict[str, Callable[[], object]] = {
+        "fan_out": lambda: fan_out(nothing, items, LIMIT, rate=rate),
+        "async_fan_out": lambda: asyncio.run(async_fan_out(async_nothing, items, LIMIT, rate=rate)),
+    }
+    for name, form in forms.items():
+        started, cpu = time.perf_counter(), time.process_time()
+        form()
+        elapsed, cpu = time.perf_counter() - started, time.process_time() - cpu
+        print(f"  {name:16}{elapsed:6.2f} s{cpu / len(items) * 1e6:7.0f} us of CPU an item")
+
+
 def fetch(port: int, comment_id: int) -> Any:
     connection = HTTPConnection("127.0.0.1", port)
     try:
@@ -139,6 +153,8 @@ def main() -> None:
     quick = parser.parse_args().quick
     cost(10_000 if quick else 100_000)
     memory(20_000 if quick else 1_000_000)
+    for per_second in [100] if quick else [100, 1000]:
+        paced(per_second)
     reaction_poll(32 if quick else 256)
 
 

@@ -5,6 +5,8 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from benchmarks.contenders import CONTENDERS
+
 
 @dataclass(frozen=True)
 class Measure:
@@ -15,6 +17,7 @@ class Measure:
     target: float | None = None
     ratio_target: float | None = None
     more_is_better: bool = False
+    never: str = "never"  # What an infinite value is shown as.
 
 
 @dataclass(frozen=True)
@@ -24,8 +27,9 @@ class Figure:
     measure: Measure
     contender: str
     values: list[float]
-    note: str = ""
+    note: str = ""  # For the terminal only.
     raw: list[dict] = field(default_factory=list)
+    caveat: str = ""  # What the figure can't be read without, and so is in the docs too.
 
     @property
     def median(self) -> float:
@@ -58,4 +62,7 @@ class Results:
         for row in rows:
             for figure in self.rows.get(row, []):
                 groups.setdefault(figure.measure.title, []).append(figure)
-        return list(groups.values())
+        order = list(CONTENDERS)
+        return [
+            sorted(group, key=lambda one: order.index(one.contender.partition("@")[0])) for group in groups.values()
+        ]

@@ -1,35 +1,59 @@
-"""The results as Markdown."""
+"""The results as Markdown: with their targets for the terminal, and without for the docs."""
 
 import math
+from collections.abc import Iterable, Iterator
+from itertools import compress
 
 from benchmarks.contenders import CONTENDERS, named
 from benchmarks.figures import Figure, Measure
-from benchmarks.load import PROCESSES
 
 #: A comparison marks what is worse by more than this.
 TOLERANCE = 0.1
 
-METHOD = f"""\
-Each contender has {PROCESSES} worker processes (8 threads each, for Dramatiq) and fresh servers on loopback. The
-broker is Redis, without persistence, unless stated. Lateness is the time in the job's body less its scheduled time;
-"never" means that more than a tenth of the passes did not run. Every contender's chains have phases scattered at
-random over the period: ours by `jitter`, the peers' by their start times. A load is held if 99% of its passes run
-with a p99 lateness under 1 s (2 s for chains at 5 s), over a 5 s window. So short a window flatters a contender
-that is slowly falling behind. Ratios compare our median with the best peer's."""
 
-
-def render(groups: list[list[Figure]]) -> str:
+def verdicts(groups: list[list[Figure]]) -> str:
+    """Everything that is known of each figure, for the terminal."""
     lines = ["| measure | contender | median (range) | ratio | target | notes |", "|---|---|--:|--:|---|---|"]
+    for title, figure, ratio in _entries(groups):
+        contender, notes = named(figure.contender), "; ".join(filter(None, [figure.caveat, figure.note]))
+        verdict = _judge(figure, ratio) if contender.is_ours else ""
+        lines.append(_line([title, contender.label, _spread(figure), _ratio(ratio), verdict, notes]))
+    return "\n".join(lines)
+
+
+def for_docs(sections: dict[str, list[list[Figure]]]) -> str:
+    """A table under each heading that has figures, and the contenders' settings."""
+    parts = [f"## {heading}\n\n{_docs_table(groups)}" for heading, groups in sections.items() if groups]
+    present = {figure.contender for groups in sections.values() for figures in groups for figure in figures}
+    settings = [f"- **{each.label}**: {each.settings}." for each in CONTENDERS.values() if each.name in present]
+    return "\n\n".join([*parts, "## Contenders", "\n".join(settings)]) + "\n"
+
+
+def _docs_table(groups: list[list[Figure]]) -> str:
+    head = [["measure", "contender", "figure", "ratio", "notes"], ["---", "---", "--:", "--:", "---"]]
+    rows = [
+        [title, named(figure.contender).label, shown(figure), _ratio(ratio), figure.caveat]
+        for title, figure, ratio in _entries(groups)
+    ]
+    used = [any(column) for column in zip(*rows, strict=True)]
+    return "\n".join(_line(compress(row, used)) for row in head + rows)
+
+
+def _entries(groups: list[list[Figure]]) -> Iterator[tuple[str, Figure, float | None]]:
+    """Each figure, after its measure's title if it is the first, and with its ratio to the best peer if it is ours."""
     for figures in groups:
         best_peer = _best_peer(figures)
         for position, figure in enumerate(figures):
-            contender = CONTENDERS[figure.contender]
-            ratio, verdict = _judge(figure, best_peer) if contender.is_ours else ("", "")
-            title = "" if position else figure.measure.title
-            lines.append(f"| {title} | {contender.label} | {_spread(figure)} | {ratio} | {verdict} | {figure.note} |")
-    present = {figure.contender for figures in groups for figure in figures}
-    settings = [f"- **{each.label}**: {each.settings}." for each in CONTENDERS.values() if each.name in present]
-    return "\n".join([*lines, "", METHOD, "", *settings])
+            ratio = figure.median / best_peer if best_peer and named(figure.contender).is_ours else None
+            yield "" if position else figure.measure.title, figure, ratio
+
+
+def _line(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _ratio(ratio: float | None) -> str:
+    return quantity(ratio, "x") if ratio is not None and math.isfinite(ratio) else ""
 
 
 def compare(groups: list[list[Figure]]) -> str:
@@ -41,7 +65,7 @@ def compare(groups: list[list[Figure]]) -> str:
             name, _, revision = then.contender.partition("@")
             if revision and (now := by_name.get(name)):
                 cells = now.measure.title, named(name).label, _spread(now), revision, _spread(then), _change(now, then)
-                lines.append(f"| {' | '.join(cells)} |")
+                lines.append(_line(cells))
     head = ["| measure | contender | now | revision | then | change |", "|---|---|--:|---|--:|---|"]
     return "\n".join([*head, *lines]) if lines else ""
 
@@ -55,8 +79,12 @@ def _change(now: Figure, then: Figure) -> str:
     return f"**{text}**" if worse and size > TOLERANCE else text
 
 
+def shown(figure: Figure) -> str:
+    return quantity(figure.median, figure.measure.unit) if math.isfinite(figure.median) else figure.measure.never
+
+
 def quantity(value: float, unit: str) -> str:
-    return f"{_number(value)} {unit}" if math.isfinite(value) else "never"
+    return f"{_number(value)} {unit}"
 
 
 def _number(value: float) -> str:
@@ -66,7 +94,7 @@ def _number(value: float) -> str:
 
 
 def _spread(figure: Figure) -> str:
-    median = quantity(figure.median, figure.measure.unit)
+    median = shown(figure)
     low, high = min(figure.values), max(figure.values)
     return median if low == high else f"{median} ({_number(low)} to {_number(high)})"
 
@@ -77,13 +105,10 @@ def _best_peer(figures: list[Figure]) -> float | None:
     return best((median for median in medians if 0 < median < math.inf), default=None)
 
 
-def _judge(figure: Figure, best_peer: float | None) -> tuple[str, str]:
-    """Return the ratio and the verdict."""
+def _judge(figure: Figure, ratio: float | None) -> str:
     measure = figure.measure
-    ratio = figure.median / best_peer if best_peer else None
-    shown = "" if ratio is None else quantity(ratio, "x")
     bounds = (measure.target, figure.median, measure.unit), (measure.ratio_target, ratio, "x")
-    return shown, "; ".join(_verdict(measure, *bound) for bound in bounds if bound[0] is not None)
+    return "; ".join(_verdict(measure, *bound) for bound in bounds if bound[0] is not None)
 
 
 def _verdict(measure: Measure, target: float, value: float | None, unit: str) -> str:

@@ -1,5 +1,6 @@
 // BullMQ job schedulers. `node bullmq.js work` is one worker process; `node bullmq.js register` adds the chains.
 const fs = require("node:fs");
+const { setTimeout: sleep } = require("node:timers/promises");
 const { Queue, Worker } = require("bullmq");
 
 const load = JSON.parse(process.env.BENCHMARK_LOAD);
@@ -18,11 +19,21 @@ function flush(stream, samples) {
 
 async function work() {
   const passes = [];
+  const bodies = [];
   // The id of a scheduler's job ends with its scheduled time.
   const tick = async (job) => void passes.push(job.id.slice(job.id.lastIndexOf(":") + 1) / 1000, now());
-  await new Worker("ticks", tick, { connection, concurrency: 8 }).waitUntilReady();
+  const tenant = async () => {
+    const began = now();
+    await sleep(500);
+    bodies.push(began, now());
+  };
+  const run = (job) => (job.name === "tenant" ? tenant() : tick(job));
+  await new Worker("ticks", run, { connection, concurrency: 8 }).waitUntilReady();
   flush("boots", [0, now()]);
-  setInterval(() => flush("passes", passes), 200);
+  setInterval(() => {
+    flush("passes", passes);
+    flush("bodies", bodies);
+  }, 200);
 }
 
 async function register() {
@@ -34,6 +45,10 @@ async function register() {
     return queue.upsertJobScheduler(`chain-${index}`, load.cron ? { pattern: load.cron } : { every, offset }, template);
   };
   await Promise.all(Array.from({ length: load.chains }, add));
+  const due = new Date(load.tenants_due * 1000);
+  const hourly = { pattern: `${due.getUTCSeconds()} ${due.getUTCMinutes()} * * * *`, tz: "UTC" };
+  const addTenant = (_, index) => queue.upsertJobScheduler(`tenant-${index}`, hourly, { ...template, name: "tenant" });
+  await Promise.all(Array.from({ length: load.tenants }, addTenant));
   await queue.close();
 }
 

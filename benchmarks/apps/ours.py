@@ -8,7 +8,7 @@ from dramatiq.middleware import AsyncIO
 
 from benchmarks import recorder
 from benchmarks.apps.plain import broker, load
-from benchmarks.load import HEAVY_TAKES, SEQUENCE_STEPS
+from benchmarks.load import HEAVY_TAKES, SEQUENCE_STEPS, TENANT_TAKES
 from dramatiq_recurring import Recurring, current_pass
 
 
@@ -48,6 +48,12 @@ def heavy_tick(index):
         ctypes.PyDLL(None).usleep(5000)
 
 
+def tenant():
+    began = time.time()
+    time.sleep(TENANT_TAKES)
+    recorder.bodies.add(began)
+
+
 def declare_sequence(name):
     # Only the last step records, so lateness includes every step before it.
     bodies = [lambda: None] * (SEQUENCE_STEPS - 1) + [tick]
@@ -67,14 +73,20 @@ broker.add_middleware(recurring)
 
 schedule = load.cron or f"every {load.period}s"
 options = {} if load.cron else {"jitter": f"{load.period}s"}
+if load.message_options:
+    options["message_options"] = load.message_options
 
 if load.body == "sequence":
     for number in range(load.chains):
         declare_sequence(f"sequence_{number}")
 else:
     bodies = {"sync": tick, "async": async_tick, "endless": endless_tick, "heavy": heavy_tick}
-    actor = dramatiq.actor(bodies[load.body], actor_name="tick", singleton=load.shared_lease)
+    actor = dramatiq.actor(bodies[load.body], actor_name="tick", **{"singleton": load.shared_lease} | load.tick_options)
+if load.tenants:
+    slow_actor = dramatiq.actor(tenant)
 
+if __name__ == "__main__" and load.tenants:
+    recurring.schedule_many(slow_actor, {number: {"schedule": load.tenants_cron} for number in range(load.tenants)})
 if __name__ == "__main__" and load.body != "sequence":
     chains = {str(index): {"schedule": schedule, "args": [index], **options} for index in range(load.chains)}
     began = time.time()

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from celery import Celery, beat, signals
 
 from benchmarks import recorder
-from benchmarks.load import Load
+from benchmarks.load import TENANT_TAKES, Load
 
 load = Load.from_environment()
 app = Celery(broker=load.broker_url)
@@ -23,6 +23,13 @@ def tick(scheduled_at):
     recorder.passes.add(scheduled_at)
 
 
+@app.task(name="tenant")
+def tenant(scheduled_at):
+    began = time.time()
+    time.sleep(TENANT_TAKES)
+    recorder.bodies.add(began)
+
+
 class Scheduler(beat.Scheduler):
     """Beat's in-memory scheduler, which also tells each task when it was due."""
 
@@ -32,6 +39,9 @@ class Scheduler(beat.Scheduler):
         for index, first in enumerate(load.first_occurrences(after=time.time() + 0.5)):
             last_run_at = datetime.fromtimestamp(first - load.period, UTC)
             self.add(name=str(index), task="tick", schedule=load.period, last_run_at=last_run_at)
+        last_run_at = datetime.fromtimestamp(load.tenants_due - 3600, UTC)
+        for index in range(load.tenants):
+            self.add(name=f"tenant-{index}", task="tenant", schedule=3600, last_run_at=last_run_at)
 
     def apply_entry(self, entry, producer=None):
         # Beat counts a period from the last send, so it drifts. That costs it passes, but isn't counted as lateness.

@@ -53,9 +53,8 @@ def _search(measure: Measure, contender: Contender, load: Load, plan: Plan, *, l
     if held:
         notes.append(f"p99 {max(one.p99 for one in held):,.0f} ms in the worst {STRETCH} s")
         notes.append(f"{1000 * sum(one.worker_cpu for one in held) / len(held):.0f} µs of worker CPU a pass")
-        if load.count_enqueues:
-            notes.append(f"{held[-1].crossed:.0%} of successors crossed the broker")
-    yield Figure(measure, contender.name, [chains / load.period], "; ".join(notes), [asdict(one) for one in trials])
+    caveat = f"{held[-1].crossed:.0%} of successors crossed the broker" if held and load.count_enqueues else ""
+    yield Figure(measure, contender.name, [chains / load.period], "; ".join(notes), list(map(asdict, trials)), caveat)
 
 
 def _try(contender: Contender, load: Load, limit: float, *, candidate: bool) -> Trial:

@@ -3,12 +3,13 @@
 import contextlib
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 from benchmarks import recorder
-from benchmarks.contenders import OURS_POSTGRES, OURS_REDIS, PLAIN, python
+from benchmarks.contenders import BULLMQ, CELERY, OURS_POSTGRES, OURS_REDIS, PLAIN, celery_worker
 from benchmarks.figures import Figure, Measure
 from benchmarks.fleet import Fleet
 from benchmarks.load import PROCESSES, TENANT_TAKES, THREADS, Load
@@ -17,25 +18,43 @@ from benchmarks.probes import Probes
 from benchmarks.rows.lateness import lateness_figure
 from benchmarks.windows import warm_up, watch
 
-TENANTS = 2000
+#: Seconds that the tenants' chains are given to be registered, and for which the others are then watched.
+NOTICE, WATCHED = 8, 15
 
 
 def beside_slow_tenants(plan: Plan) -> Iterator[Figure]:
-    """The window opens as the tenants' chains have been made, so it includes their arrival at the workers."""
-    beside, seconds = f"beside {TENANTS:,} slow tenants", 9
-    for contender in plan.among(OURS_REDIS, OURS_POSTGRES):
-        with Fleet(contender.running("tenants"), Load(chains=1)) as fleet:
-            fleet.start()
-            warm_up(fleet)
-            fleet.run(python("benchmarks.apps.tenants", str(TENANTS)))
-            began, probes = time.time(), Probes(fleet, seconds, "probe", recorder.probes)
-            [windows] = watch([fleet], seconds=seconds, patience=1)
-            yield lateness_figure(Measure(f"worst lateness, a 1 s chain {beside}", "ms", 1000), contender.name, windows)
-            yield probes.figure(f"worst lateness, ordinary messages {beside}")
-            # Workers may take a second to hear of new chains.
-            ended = sum(began + 2 <= at < began + seconds for _, at in recorder.bodies.read(fleet.folder))
-        measure = Measure(f"threads that those tenants use, of {PROCESSES * THREADS}", "threads", more_is_better=True)
-        yield Figure(measure, contender.name, [ended * TENANT_TAKES / (seconds - 2)])
+    """The bodies only sleep, so ours run at the same time, and then the peers."""
+    load = Load(chains=20, tenants=plan.count or 2000)
+    # Its pool has a process where the others have a thread.
+    celery = replace(CELERY, workers=(celery_worker(PROCESSES * THREADS),))
+    for contenders in plan.among(OURS_REDIS, OURS_POSTGRES), plan.among(BULLMQ, celery):
+        with contextlib.ExitStack() as stack:
+            if fleets := [stack.enter_context(Fleet(contender, load)) for contender in contenders]:
+                yield from _watch_tenants(fleets)
+
+
+def _watch_tenants(fleets: list[Fleet]) -> Iterator[Figure]:
+    for fleet in fleets:
+        fleet.start_workers(until=PROCESSES * THREADS if fleet.contender.name == CELERY.name else PROCESSES)
+    due = round(time.time() + NOTICE)
+    for fleet in fleets:
+        fleet.load = replace(fleet.load, tenants_due=due)
+        fleet.start_chains()
+    warm_up(*fleets, settle=0)
+    if time.time() > due:
+        raise fleets[-1].error(f"the chains were not running within {NOTICE} s")
+    time.sleep(max(0, due - time.time()))
+    probes = [Probes(fleet, WATCHED, "probe", recorder.probes) for fleet in fleets if fleet.contender.is_ours]
+    beside = f"beside {fleets[0].load.tenants:,} slow tenants"
+    measure = Measure(f"p99 lateness, {fleets[0].load.chains} chains at 1 s {beside}", "ms", 1000, never="starved")
+    for fleet, windows in zip(fleets, watch(fleets, seconds=WATCHED, patience=1), strict=True):
+        # From when they have all arrived.
+        ended = sum(due + 3 <= at < due + WATCHED for _, at in recorder.bodies.read(fleet.folder))
+        used = f"the tenants use {ended * TENANT_TAKES / (WATCHED - 3):.0f} of {PROCESSES * THREADS} threads"
+        figure = lateness_figure(measure, fleet.contender.name, windows, used)
+        yield replace(figure, caveat=figure.caveat and f"{figure.caveat} in the first {WATCHED} s")
+    for each in probes:
+        yield each.figure(f"worst lateness, ordinary messages {beside}")
 
 
 def joining_processes(plan: Plan) -> Iterator[Figure]:

@@ -80,6 +80,5 @@ def lateness_figure(measure: Measure, contender: str, windows: list[Window], *no
     p50 = statistics.median(window.p50 for window in windows)
     share = statistics.mean(window.share for window in windows)
     parts = [f"p50 {p50:,.1f} ms"] if math.isfinite(p50) else []
-    if share < 0.99:
-        parts.append(f"{share:.0%} ran")
-    return Figure(measure, contender, values, "; ".join([*parts, *notes]), [asdict(window) for window in windows])
+    caveat = f"{share:.0%} of the passes ran" if share < 0.99 else ""
+    return Figure(measure, contender, values, "; ".join([*parts, *notes]), list(map(asdict, windows)), caveat)

@@ -5,11 +5,12 @@ import time
 from collections.abc import Iterator
 from itertools import accumulate
 
+import psycopg
 import redis
 
 from benchmarks import recorder
 from benchmarks.brokers import send, send_ordinary
-from benchmarks.contenders import LIMITER, OURS_REDIS, TUNED_LIMITER, Contender
+from benchmarks.contenders import LIMITER, OURS_POSTGRES, OURS_REDIS, TUNED_LIMITER, Contender
 from benchmarks.figures import Figure, Measure
 from benchmarks.fleet import Fleet
 from benchmarks.load import LIMIT, Load
@@ -17,6 +18,7 @@ from benchmarks.plan import Plan
 from benchmarks.probes import Probes
 from benchmarks.rows.lateness import lateness_figure
 from benchmarks.windows import warm_up, watch
+from tests.servers import Postgres
 
 KEYED = {"singleton": "shop:{shop}"}
 #: The work that a limit is given, and the seconds after which a peer is measured by what it has finished.
@@ -26,7 +28,11 @@ CALLS, CALL_TAKES, PEER_PATIENCE = 400, 0.2, 30
 def throughput(plan: Plan) -> Iterator[Figure]:
     """The messages are all queued before the workers boot, so any moving of a backlog is part of the time."""
     count = plan.count or 10_000
-    shapes = [("on one lease", {"singleton": "ledger"}, 1500), ("across 1,000 keys", KEYED, 2000)]
+    shapes = [
+        ("on one lease", {"singleton": "ledger"}, 1500),
+        ("across 1,000 keys", KEYED, 2000),
+        (f"under a limit of {LIMIT}", {"concurrency": LIMIT}, None),
+    ]
     for contender in _ours(plan):
         for shape, options, target in shapes:
             rates = []
@@ -35,7 +41,8 @@ def throughput(plan: Plan) -> Iterator[Figure]:
                     send(fleet.load.broker_url, "limited", ((number % 1000, 0) for number in range(count)))
                     fleet.start_workers()
                     rates.append(count / _span(_finish(fleet, count)))
-            measure = Measure(f"{count:,} no-op messages {shape}", "a second", target, more_is_better=True)
+            bound = target if contender.name == OURS_REDIS.name else None
+            measure = Measure(f"{count:,} no-op messages {shape}", "a second", bound, more_is_better=True)
             yield Figure(measure, contender.name, rates)
 
 
@@ -68,8 +75,8 @@ def limit_kept_busy(plan: Plan) -> Iterator[Figure]:
             done = fleet.wait_until(lambda f=fleet: _done(f) >= CALLS, timeout=start + PEER_PATIENCE - time.time())
             bodies = recorder.bodies.read(fleet.folder)
             took = _span(bodies) if done else time.time() - start
-            note = "" if done else f"stopped after {took:.0f} s, with {len(bodies)} finished"
-            yield Figure(beside[fleet.contender][0], fleet.contender.name, [len(bodies) / took], note)
+            caveat = "" if done else f"stopped after {took:.0f} s, with {len(bodies)} finished"
+            yield Figure(beside[fleet.contender][0], fleet.contender.name, [len(bodies) / took], caveat=caveat)
 
 
 def beside_a_backlog(plan: Plan) -> Iterator[Figure]:
@@ -101,7 +108,7 @@ def beside_a_backlog(plan: Plan) -> Iterator[Figure]:
 
 
 def left_behind(plan: Plan) -> Iterator[Figure]:
-    count = plan.count or 50_000
+    count = plan.count or 20_000
     for contender in _ours(plan):
         with Fleet(contender, Load(chains=0, actor_options=KEYED, backend_apart=True)) as fleet:
             fleet.start_workers()
@@ -117,7 +124,7 @@ def left_behind(plan: Plan) -> Iterator[Figure]:
 
 
 def _ours(plan: Plan) -> list[Contender]:
-    return [contender.running("leases") for contender in plan.among(OURS_REDIS, compared=False)]
+    return [contender.running("leases") for contender in plan.among(OURS_REDIS, OURS_POSTGRES, compared=False)]
 
 
 def _start_calls(fleet: Fleet) -> float:
@@ -142,6 +149,14 @@ def _span(bodies: list[tuple[float, float]]) -> float:
 
 
 def _stored_bytes(fleet: Fleet) -> int:
-    """Serialized, since a Redis hash that has emptied keeps its table for a while."""
+    """Serialized, since a Redis hash that has emptied keeps its table for a while, and Postgres its dead rows."""
+    if fleet.contender.backend is Postgres:
+        records, history = (
+            f"SELECT length(t::text) FROM dramatiq_recurring_{name} t" for name in ("records", "history")
+        )
+        with psycopg.connect(fleet.load.backend_url) as connection:
+            return (
+                connection.execute(f"SELECT sum(length) FROM ({records} UNION ALL {history}) rows").fetchone()[0] or 0
+            )
     with redis.Redis.from_url(fleet.load.backend_url) as client:
         return sum(len(key) + len(client.dump(key) or b"") for key in client.scan_iter(count=1000))
