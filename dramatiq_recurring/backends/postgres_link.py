@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from ..errors import BackendError, DeclarationError
 from .base import TIMEOUT, Beacon, missing_extra
+from .shield import shielded
 from .sockets import SocketBeacon
 
 try:
@@ -65,6 +66,7 @@ class Link:
         self._pools: dict[int, ConnectionPool[Any]] = {}
         self._connect_error = ""
 
+    @shielded
     def query(self, sql: str, *params: str | bytes) -> list[tuple[bytes, ...]]:
         """Rows as text. Without parameters, `sql` may hold several statements, which share a transaction."""
         deadline = time.monotonic() + TIMEOUT
@@ -89,12 +91,8 @@ class Link:
             raise BackendError(f"Postgres: {self._connect_error or f'no connection within {TIMEOUT:g} s'}") from error
         except (psycopg.Error, OSError) as error:
             raise BackendError(f"Postgres: {_first_line(error)}") from error
-        except BaseException as error:
-            if not isinstance(error, Exception):
-                # The pool would hand a connection to this caller, who has gone, and never see it again.
-                self.close(timeout=0)
-            raise
 
+    @shielded
     def hold_lock(self, number: int) -> Beacon | None:
         """Take an advisory lock on a connection of its own. None behind a pooler, or for a role that may not."""
         try:
@@ -124,10 +122,10 @@ class Link:
         connection: psycopg.Connection[Any] = pool.connection_class.connect(url or "", **(settings or {}) | _SETTINGS)
         return connection
 
-    def close(self, timeout: float = TIMEOUT) -> None:
+    def close(self) -> None:
         if pool := self._pools.pop(os.getpid(), None):
             atexit.unregister(self.close)
-            pool.close(timeout=timeout)
+            pool.close(timeout=TIMEOUT)
 
     def _pool(self) -> ConnectionPool[Any]:
         if not isinstance(self._source, str):

@@ -13,6 +13,7 @@ import msgspec
 
 from ..errors import BackendError, DeclarationError
 from .base import BATCH_BYTES, DEFAULT_NAMESPACE, TIMEOUT, Backend, Beacon, Identity, Row, Write, missing_extra
+from .shield import shielded
 from .sockets import SocketBeacon
 
 try:
@@ -26,6 +27,12 @@ except ImportError as error:
 _SCRIPT = files(__package__).joinpath("redis.lua").read_text()
 # What redis-py adds to a pool's settings for that pool alone.
 _POOL_STATE = ("connection_pool", "maint_notifications_pool_handler", "oss_cluster_", "orig_", "himport_registry")
+
+
+class _Client(redis.Redis):
+    @shielded
+    def execute_command(self, *args: Any, **options: Any) -> Any:
+        return super().execute_command(*args, **options)  # type: ignore[no-untyped-call]
 
 
 class RedisBackend(Backend):
@@ -42,7 +49,7 @@ class RedisBackend(Backend):
             raise DeclarationError(
                 f"RedisBackend takes a URL, or a blocking redis.Redis or its pool, not a {type(client).__name__}."
             )
-        self._client = redis.Redis(connection_pool=_with_our_timeouts(pool))
+        self._client = _Client(connection_pool=_with_our_timeouts(pool))
         self._script = self._client.register_script(_SCRIPT)
 
     def read(
@@ -88,6 +95,7 @@ class RedisBackend(Backend):
         # Redis can't say whether it has loaded all that the run before had written.
         return Identity(run, run, durable)
 
+    @shielded
     def appear(self, worker: str) -> Beacon | None:
         # The server's `timeout` spares a subscriber.
         with self._errors(), suppress(redis.ResponseError), ExitStack() as unless_kept:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Mapping
 
 from ..backends.clock import Clock
+from ..backends.shield import uninterrupted
 from ..errors import BackendError
 from ..fanout.scope import close_thread_connections
 from ..rules.fleet import LIVE_FOR
@@ -83,6 +84,7 @@ class Loop:
         self._woken.set()
 
     def _run(self, steps: Mapping[Alarm, Callable[[], int]]) -> None:
+        uninterrupted.set(True)
         monotonic = self._clock.monotonic
         while True:
             self._woken.clear()

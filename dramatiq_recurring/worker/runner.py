@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from ..backends.shield import uninterrupted
 from ..rules.records import Outcome
 from .context import Context
 from .dispatcher import Dispatcher, OrdinaryMessages
@@ -42,10 +43,12 @@ class Runner:
         return None
 
     def _claim(self, batch: list[LocalPass]) -> None:
+        between_messages = uninterrupted.set(True)
         try:
             # Twice the lead, since the timer gathers passes from a little further off.
             self._lifecycle.claim(batch, 2 * LEAD, _PATIENCE)
         finally:
+            uninterrupted.reset(between_messages)
             self._dispatcher.answered(batch)
             if self._context.stopping:
                 self._lifecycle.drain()
