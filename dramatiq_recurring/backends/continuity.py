@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 
 from ..rules import rollbacks
-from ..rules.fleet import UNKNOWN
+from ..rules.fleet import UNKNOWN, announced_at
 from ..rules.fleet_records import Server
 from ..rules.records import CHAIN_PREFIX, LEASE_PREFIX, Record
 from .base import Identity
@@ -31,8 +31,13 @@ class Continuity:
         self._heavy: set[str] = set()
         self._heard_at = 0
 
-    def compare(self, server: Identity, stored: Server | None, before: Record, fleet: Record, now: int) -> None:
-        """Learn from a read. `before` is the fleet record as known when it was sent, and `fleet` as it gave it."""
+    def compare(
+        self, server: Identity, stored: Server | None, before: Record, fleet: Record, read_at: int, now: int
+    ) -> None:
+        """Learn from a read. `before` is the fleet record as known when it was sent, and `fleet` as it gave it.
+
+        `read_at` is when the server answered, which is long before `now` if the process has been stopped since.
+        """
         old, new = before.fleet, fleet.fleet
         if old is UNKNOWN or new is UNKNOWN:
             old = new = None
@@ -47,8 +52,11 @@ class Continuity:
             replaced = last and "" != last.run != server.run != "" and last.lineage != server.lineage
             if stored is not None:
                 emptied_at, lost_at = max(emptied_at, stored.changed_at), max(lost_at, stored.lost_at)
-            if (went_back or replaced) and not emptied_at >= self._heard_at > 0:
-                # No other process has noticed yet.
+            # Another thread may have heard from the new server while this one still had its `before` from the old.
+            noticed = emptied_at >= self._heard_at > 0 or (
+                went_back and not replaced and emptied_at > announced_at(old)
+            )
+            if (went_back or replaced) and not noticed:
                 emptied_at = now
             if went_back:
                 lost_at = emptied_at
@@ -60,7 +68,7 @@ class Continuity:
                 self._set_aside()
                 self.emptied_at = max(self.emptied_at, emptied_at)
             self.lost_at = max(self.lost_at, min(lost_at, self.emptied_at))
-            self.server, self.compared, self._heard_at = server, True, now
+            self.server, self.compared, self._heard_at = server, True, read_at
 
     def _set_aside(self) -> None:
         copies = [(key, snapshot.record) for key, snapshot in self._cache.take().items()]

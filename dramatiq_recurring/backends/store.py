@@ -145,7 +145,7 @@ class Store:
                 raise BackendError("The backend's server changed during a call")
         found = Found(map(_open, rows))
         self.fleet, self.server = fleet, stored = found.get(FLEET_KEY, MISSING), found.get(SERVER_KEY, MISSING)
-        continuity.compare(server, stored.record.server, before.record, fleet.record, self.clock.now())
+        continuity.compare(server, stored.record.server, before.record, fleet.record, now, self.clock.now())
         full = sum(len(row[2]) for row in rows) >= BATCH_BYTES
         answered = asked.index(rows[-1][0]) + 1 if full and rows[-1][0] in asked else len(asked)
         missing = [(key, MISSING) for key in asked[:answered] if key not in found]

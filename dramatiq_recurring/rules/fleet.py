@@ -42,9 +42,14 @@ def announce(fleet: Fleet, digest: str, since: int, now: int, forget: list[str])
     return replace(fleet, manifests={**manifests, digest: Liveness(since, now + LIVE_FOR)})
 
 
+def announced_at(fleet: Fleet | None) -> int:
+    """The time of the latest announcement, or 0."""
+    return max((p.until - LIVE_FOR for p in fleet.manifests.values()), default=0) if fleet else 0
+
+
 def clock_behind(fleet: Fleet | None, now: int) -> int:
     """The time of the latest announcement if the clock has since stepped back behind it, or else 0."""
-    latest = max((p.until - LIVE_FOR for p in fleet.manifests.values()), default=0) if fleet else 0
+    latest = announced_at(fleet)
     return latest if latest > now + _SMALL_STEP else 0
 
 

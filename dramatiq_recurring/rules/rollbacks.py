@@ -74,7 +74,9 @@ def restore(stored: Record, known: Record, now: int, *, declared: bool) -> Recor
     if stored.renamed_to and not later(known, stored):
         return stored
     if ours is None:
-        in_use = stored.hold is not None or (known.hold is not None and known.hold.expires > now)
+        # One that was freed lately counts, or a process that last saw it held would bring that hold back.
+        held_until = known.hold.expires if known.hold else max(known.revision, known.token) + SETTLING
+        in_use = stored.hold is not None or held_until > now
         return _revived(known, now) if chain is None and in_use and later(known, stored) else stored
     if chain is None:
         return _revived(replace(known, chain=_with_state(ours, None)), now) if declared else stored

@@ -17,7 +17,7 @@ from dramatiq_recurring.backends.writes import PAUSES
 from dramatiq_recurring.operations.control import Control
 from dramatiq_recurring.rules import chains, outcomes
 from dramatiq_recurring.rules.outcomes import Ending
-from dramatiq_recurring.rules.records import Outcome
+from dramatiq_recurring.rules.records import Outcome, lease_key
 from tests import servers
 from tests.world import World
 
@@ -367,3 +367,55 @@ def test_a_resume_on_a_rolled_back_copy_leaves_a_later_override_standing(site, w
         operator(world).resume("other")
     world.advance("20s")
     assert world.status("other").schedule.startswith("0 5 ")
+
+
+def test_a_stale_copy_does_not_bring_back_a_shared_lease_that_a_live_worker_saw_freed(site, world):
+    def app():
+        app = world.app()
+
+        @app.actor(recurring="every 15s", singleton="ledger")
+        def post():
+            ran.append(world.seconds)
+            if len(ran) == 2:
+                bystander.read([key])
+
+        return app
+
+    ran, bystander, key = [], operator(world).store, lease_key("group:ledger")
+    holder = world.boot(app())
+    world.advance("1s")
+    site.save()
+    world.advance("15s")
+    site.crash()
+    world.advance("2s")
+    world.kill(holder)
+    bystander.update([Apply(key, lambda record, now: record, reread=True)])
+    world.boot(app())
+    world.advance("20s")
+    assert len(ran) == 3
+
+
+@pytest.mark.parametrize("stalls", ["before its reply", "beside another read"])
+def test_a_process_that_wakes_after_a_rollback_does_not_start_the_wait_again(site, world, monkeypatch, stalls):
+    def stalling(*args):
+        monkeypatch.undo()
+        if stalls == "before its reply":
+            reply = world.backend.read(*args)
+            crash()
+            return reply
+        crash()
+        sleeper.read(())
+        return world.backend.read(*args)
+
+    def crash():
+        site.crash()
+        world.advance("20s")
+
+    worker, sleeper = world.boot(shop(world, [])), operator(world).store
+    site.save()
+    world.advance("5m")
+    sleeper.read(())
+    monkeypatch.setattr(world.backend, "read", stalling)
+    sleeper.read(())
+    sleeper.read(())
+    assert sleeper.emptied_at == worker.engine.context.store.emptied_at > 0
