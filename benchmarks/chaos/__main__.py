@@ -21,8 +21,8 @@ from .outages import Outages
 from .rig import Rig, StockRedis
 from .stalls import DEAD_AFTER, StallChecker, idle_steps
 from .verdict import Verdict
-from .watcher import Watcher
-from .workload import CHAINS, SENT, SENT_WHEN_RELEASED
+from .watcher import HoldWatcher, Watcher
+from .workload import CHAINS, LONGEST_LEASE, SENT, SENT_WHEN_RELEASED
 
 #: Seconds without faults at the start, in which the workers boot.
 WARM_UP = 8
@@ -77,14 +77,17 @@ def main() -> int:
         rig.start_servers()
         rig.start_workers()
         client = rig.start_client()
-        began, watcher, faults = time.time(), Watcher(rig), Faults(rig)
+        began, watcher, hold_watcher, faults = time.time(), Watcher(rig), HoldWatcher(rig), Faults(rig)
         watcher.start()
+        hold_watcher.start()
         time.sleep(WARM_UP)
         Injector(rig, faults, watcher, args.seed).run(args.minutes * 60)
         calm_from = time.time()
         (folder / "calm").touch()  # The client stops sending.
         settled = _settle(rig, calm_from)
         watcher.finish()
+        holds = hold_watcher.finish()
+        (folder / "holds.txt").write_text("".join(f"{hold}\n" for hold in holds))
         notes = rig.final_notes()
         if client.poll() is not None:
             faults.mishaps.append(f"The client exited by itself, with status {client.returncode}")
@@ -92,7 +95,7 @@ def main() -> int:
     verdict, outages = Verdict(), Outages(faults.done)
     excuses = ReleasedExcuses(outages) if args.upgrade_from else Excuses(outages)
     PassChecker(verdict, excuses, CHAINS, watcher.successes).check(notes.passes)
-    StallChecker(verdict, outages, CHAINS, notes).check(began, calm_from)
+    StallChecker(verdict, outages, CHAINS, notes, holds).check(began, calm_from)
     MessageChecker(verdict, excuses, SENT).check(notes)
 
     upgrade = f", upgraded from {args.upgrade_from}" if args.upgrade_from else ""
@@ -110,7 +113,7 @@ def main() -> int:
 
 def _settle(rig: Rig, calm_from: float) -> float:
     """Wait for every step to run again and every message to finish, and give the seconds that took."""
-    while time.time() - calm_from < DEAD_AFTER:
+    while time.time() - calm_from < LONGEST_LEASE + DEAD_AFTER:
         time.sleep(3)
         notes = rig.notes()
         if not idle_steps(CHAINS, notes.passes, calm_from) and not unfinished(notes):

@@ -65,6 +65,17 @@ class Run:
         return self.end < math.inf and self.failed is None and self.interrupted is None
 
 
+class Hold(NamedTuple):
+    """A lease that was seen in the backend and was not being renewed. Its body may have ended, or never begun."""
+
+    lease: str
+    process: str
+    start: float
+    renewed: float
+    #: When it was last seen there.
+    seen: float
+
+
 @dataclass
 class Notes:
     """What the processes wrote down."""

@@ -137,6 +137,11 @@ class Rig(ExitStack):
                 [sys.executable, "-m", *arguments], stdout=log, stderr=log, start_new_session=True, **options
             )
 
+    def process_of(self, pid: str, at: float) -> str:
+        """The name of the process that had this id at that time."""
+        births = [(file.stat().st_mtime, file.stem) for file in self.folder.glob("*.pid") if file.read_text() == pid]
+        return max(birth for birth in births if birth[0] <= at)[1]
+
     def notes(self) -> Notes:
         return self._notes.catch_up(self.folder)
 

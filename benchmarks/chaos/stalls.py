@@ -3,19 +3,24 @@
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from . import evidence as e
-from .evidence import Fault, Notes, Run
+from .evidence import Fault, Hold, Notes, Run
 from .outages import DOWN, SILENT, SLACK, STOPPED, UNLINKED, Outages, Span, gaps, spans_of
 from .verdict import DEAD, SlowRecovery, Verdict
 from .workload import LONGEST_LEASE, Workload
 
-#: A chain that is this many seconds later than its faults account for counts as dead, even if it comes back.
-DEAD_AFTER = LONGEST_LEASE + 60
+#: A chain that is this many seconds later than the documented costs of its faults is dead, even if it comes back.
+DEAD_AFTER = 60
+#: The longest between two copies of an overdue successor, and a reviver's period.
+_RESENT_WITHIN = 6 + 1
+_LOSES_SUCCESSORS = STOPPED | UNLINKED | {e.KILL, e.TERMINATE, e.PURGE, e.BROKER_RESTART}
 
-UNPROVEN = "a holder died around a restart of the backend, when absence proves nothing"
+UNPROVEN = "a holder's death couldn't be proved, across a restart or a broken link, which costs 2 minutes each time"
+UNSTARTED = "a worker fell silent or died with a claim whose body wasn't running"
+RESENT = "a successor was lost with a worker or the broker, and sent again"
 UNMARKED = "a holder died beside a released worker, which drops the mark of presence from a record that it writes"
 SEVERAL = "faults in a row, or the wait after a restart, each costing up to a lease"
 UNTRACED = "not traced"
@@ -28,13 +33,18 @@ def idle_steps(workload: Workload, passes: Sequence[Run], since: float) -> list[
 
 
 class StallChecker:
-    def __init__(self, verdict: Verdict, outages: Outages, workload: Workload, notes: Notes) -> None:
+    def __init__(
+        self, verdict: Verdict, outages: Outages, workload: Workload, notes: Notes, holds: Sequence[Hold]
+    ) -> None:
         self._verdict, self._outages, self._workload, self._released = verdict, outages, workload, notes.released
         self._passes = sorted((one for one in notes.passes if one.chain in workload), key=lambda one: one.start)
         self._by_lease: dict[str, list[Run]] = defaultdict(list)
         for one in self._passes:
             for lease in workload[one.chain].leases(one.step):
                 self._by_lease[lease].append(one)
+        self._holds: dict[str, list[Hold]] = defaultdict(list)
+        for hold in holds:
+            self._holds[hold.lease].append(hold)
         self._longest: dict[str, float] = defaultdict(float)
         for chain in workload.values():
             for lease in (lease for step in chain.steps for lease in chain.leases(step.actor)):
@@ -70,13 +80,14 @@ class StallChecker:
         faults = self._faults_of(holders, due - chain.period, late.start)
         turns = [(one.start, self._outages.end_of(one)) for one in holders]
         unexplained = _uncovered([*spans_of(faults), *self._no_worker, *turns], due, late.start)
-        if unexplained > DEAD_AFTER:
-            self._verdict.convict(DEAD, f"{late.chain} stalled for {stall:.0f} s")
         if (excess := unexplained - lease) > SLACK:
             lines = [f"{late.chain} was {stall:.1f} s late, with a lease of {lease:.0f} s", *holders[-3:], late]
+            lines += self._holds_in_the_way(late, due)
             around = [f for f in self._outages.faults if f.end > due - chain.period and f.start < late.start]
             trace = "\n    ".join(map(str, [*lines, *around]))
-            cause = self._cause(holders, faults, due, late, lease)
+            cause, left_over = self._cause(late, due, lease, faults, turns)
+            if left_over > DEAD_AFTER:
+                self._verdict.convict(DEAD, f"{late.chain} stalled for {stall:.0f} s, {left_over:.0f} s for no cause")
             self._verdict.slow_recoveries.append(SlowRecovery(excess, cause, trace))
 
     def _holders(self, late: Run, since: float) -> list[Run]:
@@ -102,32 +113,45 @@ class StallChecker:
                 faults.update(outages.felt_by(one.process, SILENT | {e.KILL}, start, end + SLACK))
         return list(faults)
 
-    def _cause(self, holders: list[Run], faults: list[Fault], due: float, late: Run, lease: float) -> str:
-        outages = self._outages
-        costs = [(start, end + lease + SLACK) for start, end in [*spans_of(faults), *self._no_worker]]
-        costs += [(one.start, outages.end_of(one)) for one in holders]
-        if _uncovered(costs, due, late.start) <= SLACK:
-            return SEVERAL
-        claims = [(one.process, one.start, one.end) for one in holders]
-        if late.attempt > 1 and not any(one.key[:3] == late.key[:3] for one in holders):
-            # The lost claim never got as far as a note, so it was that of any process that stopped just then.
-            stops = [f for f in outages.faults if f.kind in STOPPED | {e.KILL} and abs(f.start - due) < SLACK]
-            claims += [(stop.process, stop.start, math.inf) for stop in stops]
-        causes: dict[str, list[Span]] = {UNPROVEN: [], UNMARKED: []}
-        for process, start, end in claims:
-            if (died := outages.died(process)) > late.start:
-                continue
-            for restart in outages.felt_by(None, DOWN, start, min(died + lease + SLACK, late.start)):
-                if not outages.had_a_chance(process, min(end, restart.end), died):
-                    causes[UNPROVEN].append((start, min(died, restart.end + SLACK) + LONGEST_LEASE))
-            beside_released = process not in self._released and any(outages.died(p) > died for p in self._released)
-            if beside_released and not outages.had_a_chance(process, end, died):
-                causes[UNMARKED].append((start, died + LONGEST_LEASE))
+    def _cause(self, late: Run, due: float, lease: float, faults: list[Fault], turns: list[Span]) -> tuple[str, float]:
+        """Allow for one documented cost after another. Gives the last that was needed, and the seconds left over."""
+        costs = [*turns, *((start, end + lease + SLACK) for start, end in [*spans_of(faults), *self._no_worker])]
+        causes: dict[str, list[Span]] = {SEVERAL: [], UNSTARTED: [], UNPROVEN: [], UNMARKED: []}
+        for hold in self._holds_in_the_way(late, due):
+            for cause, (start, end) in self._costs_of(hold, lease):
+                # However the rules allow it to last, a hold explains nothing once it has gone.
+                causes[cause].append((start, min(end, hold.seen + SLACK)))
         for cause, spans in causes.items():
             costs += spans
             if _uncovered(costs, due, late.start) <= SLACK:
-                return cause
-        return UNTRACED
+                return cause, 0
+        left = gaps(costs, due, late.start)
+        start, end = max(left, key=lambda gap: gap[1] - gap[0])
+        losses = [f for f in self._outages.faults if f.kind in _LOSES_SUCCESSORS and f.start <= end]
+        if _length(left) <= _RESENT_WITHIN + SLACK and any(f.end >= start - _RESENT_WITHIN for f in losses):
+            return RESENT, 0
+        return UNTRACED, _length(left)
+
+    def _holds_in_the_way(self, late: Run, due: float) -> list[Hold]:
+        leases = self._workload[late.chain].leases(late.step)
+        return [hold for lease in leases for hold in self._holds[lease] if hold.start < late.start and hold.seen > due]
+
+    def _costs_of(self, hold: Hold, lease: float) -> Iterator[tuple[str, Span]]:
+        """The times for which it was right that nobody took the lease."""
+        outages, process, died = self._outages, hold.process, self._outages.died(hold.process)
+        expires = hold.renewed + LONGEST_LEASE + SLACK
+        yield UNSTARTED, (hold.start, hold.renewed + lease + SLACK)
+        for start, end in outages.silences(process, SILENT, hold.renewed, min(died, hold.seen)):
+            yield UNSTARTED, (start, min(end + lease + SLACK, expires))
+        if died > hold.seen:
+            return
+        # Absence counts only if the holder had presence at its last renewal, and on this run of the server.
+        for fault in outages.felt_by(process, DOWN | UNLINKED, -math.inf, hold.seen):
+            mattered = fault.kind in DOWN or fault.start <= hold.renewed
+            if mattered and not outages.had_a_chance(process, fault.end, hold.renewed):
+                yield UNPROVEN, (fault.start, expires)
+        if process not in self._released and any(outages.died(p) > hold.renewed for p in self._released):
+            yield UNMARKED, (hold.start, expires)
 
     def _times_with_no_worker(self) -> list[Span]:
         faults, kinds = self._outages.faults, STOPPED | UNLINKED | {e.TERMINATE, e.REPLACEMENT}
@@ -139,4 +163,8 @@ class StallChecker:
 
 
 def _uncovered(spans: list[Span], since: float, until: float) -> float:
-    return sum(end - start for start, end in gaps(spans, since, until))
+    return _length(gaps(spans, since, until))
+
+
+def _length(spans: list[Span]) -> float:
+    return sum(end - start for start, end in spans)

@@ -9,7 +9,7 @@ from benchmarks.chaos import evidence as e
 from benchmarks.chaos import stalls
 from benchmarks.chaos import verdict as v
 from benchmarks.chaos.checker import PassChecker
-from benchmarks.chaos.evidence import Fault, Notes, Run
+from benchmarks.chaos.evidence import Fault, Hold, Notes, Run
 from benchmarks.chaos.excuses import CUT_OFF, FROZEN, ROLLED_BACK, Excuses, ReleasedExcuses
 from benchmarks.chaos.outages import Outages
 from benchmarks.chaos.verdict import Verdict
@@ -29,9 +29,9 @@ def judge(*passes, faults=(), succeeded=(), excuses=Excuses):
     return verdict
 
 
-def judge_stalls(*passes, faults=(), calm_from=-1, released=()):
+def judge_stalls(*passes, faults=(), calm_from=-1, released=(), holds=()):
     verdict, notes = Verdict(), Notes(list(passes), released=set(released))
-    stalls.StallChecker(verdict, Outages(faults), {"a": WORKLOAD["a"]}, notes).check(0, calm_from)
+    stalls.StallChecker(verdict, Outages(faults), {"a": WORKLOAD["a"]}, notes, holds).check(0, calm_from)
     return verdict
 
 
@@ -186,6 +186,10 @@ def test_a_chain_that_comes_back_too_late_is_caught():
 KILLED, KILL = ran("a", 0, math.inf), Fault(e.KILL, 0.5, 0.5, "w1.1")
 
 
+def left_until(seen):
+    return Hold("a", "w1.1", start=0, renewed=0, seen=seen)
+
+
 @pytest.mark.parametrize(
     ("resumed", "faults", "causes"),
     [
@@ -200,7 +204,7 @@ KILLED, KILL = ran("a", 0, math.inf), Fault(e.KILL, 0.5, 0.5, "w1.1")
 )
 def test_a_recovery_slower_than_its_faults_and_a_lease_is_listed_with_its_cause(resumed, faults, causes):
     make_up = ran("a", resumed, resumed + 1, occurrence=0, attempt=2, process="w2.1")
-    verdict = judge_stalls(KILLED, make_up, faults=[KILL, *faults])
+    verdict = judge_stalls(KILLED, make_up, faults=[KILL, *faults], holds=[left_until(resumed)])
     assert [slow.cause for slow in verdict.slow_recoveries] == causes
     assert all(str(KILL) in slow.trace and str(KILLED) in slow.trace for slow in verdict.slow_recoveries)
     assert verdict.slowest_takeover == (resumed - 0.5, "a")
@@ -210,8 +214,41 @@ def test_a_recovery_is_put_down_to_a_released_worker_only_while_there_is_one():
     make_up = ran("a", 120, 121, occurrence=0, attempt=2, process="w2.1")
     for upgraded, cause in (50, stalls.UNMARKED), (-5, stalls.UNTRACED):
         faults = [KILL, Fault(e.TERMINATE, upgraded, upgraded, "w3.1")]
-        [slow] = judge_stalls(KILLED, make_up, faults=faults, released=["w3.1"]).slow_recoveries
-        assert slow.cause == cause
+        verdict = judge_stalls(KILLED, make_up, faults=faults, released=["w3.1"], holds=[left_until(120)])
+        assert [slow.cause for slow in verdict.slow_recoveries] == [cause]
+
+
+@pytest.mark.parametrize(
+    ("restarted", "second", "dead"),
+    [
+        (125, Hold("ledger", "w2.1", 121, 121, 241), False),
+        (100, Hold("ledger", "w2.1", 121, 121, 241), True),
+        (125, Hold("ledger", "w2.1", 121, 121, 150), True),
+        (125, Hold("another", "w2.1", 121, 121, 241), True),
+    ],
+    ids=["unproved", "its death could be proved", "it was soon freed", "not its lease"],
+)
+def test_a_second_wait_of_two_minutes_needs_a_second_holder_whose_death_could_not_be_proved(restarted, second, dead):
+    restarts = [Fault(e.BACKEND_RESTART, at, at + 5) for at in (5, restarted)]
+    faults = [KILL, Fault(e.KILL, 122, 122, "w2.1"), *restarts]
+    make_up = ran("a", 242, 243, occurrence=0, attempt=2, process="w3.1")
+    verdict = judge_stalls(KILLED, make_up, faults=faults, holds=[left_until(120), second])
+    assert kinds(verdict) == ({v.DEAD} if dead else set())
+
+
+@pytest.mark.parametrize(
+    ("fault", "holds", "resumed", "cause"),
+    [
+        (Fault(e.LONG_FREEZE, 11, 35, "w2.1"), [Hold("a", "w2.1", 11, 11, 35)], 36, stalls.UNSTARTED),
+        (Fault(e.LONG_FREEZE, 11, 35, "w2.1"), [], 36, stalls.UNTRACED),
+        (Fault(e.PURGE, 11, 11), [Hold("a", "w2.1", 11, 11, 45)], 46, stalls.UNTRACED),
+        (Fault(e.PURGE, 23, 23), [Hold("a", "w2.1", 11, 11, 21)], 29, stalls.RESENT),
+        (Fault(e.PURGE, 2, 2), [Hold("a", "w2.1", 11, 11, 21)], 29, stalls.UNTRACED),
+    ],
+)
+def test_a_stall_between_passes_is_traced_to_a_silent_claim_or_a_lost_successor(fault, holds, resumed, cause):
+    verdict = judge_stalls(ran("a", 0, 1), ran("a", resumed, resumed + 1), faults=[fault], holds=holds)
+    assert [slow.cause for slow in verdict.slow_recoveries] == [cause]
 
 
 def test_notes_become_runs_as_their_files_grow(tmp_path):
