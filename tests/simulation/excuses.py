@@ -15,7 +15,9 @@ STALE = 3.6 * SECOND
 TO_ASK = 2.5 * SECOND
 #: A worker that is well for this long has recorded what has ended, and has given back what it hasn't begun.
 TO_RECORD = 1.5 * SECOND
-#: And for this long after a rollback, has put back what it knew.
+#: If the server may have gone back in time, the success of a pass that could have been replaced waits this long.
+IN_DOUBT = 4 * SECOND
+#: A worker that is well for this long after a rollback has put back what it knew.
 TO_VOUCH = 3.5 * SECOND
 #: How long others go on believing in a worker's declarations, and then some time to act on that.
 TO_LAPSE = 20 * SECOND
@@ -52,6 +54,8 @@ class Excuses:
     def __init__(self, timeline):
         self._timeline = timeline
         self.outages, self.rollbacks = [], []
+        #: When the server crashed and could not then show that it had lost nothing.
+        self.doubts = []
 
     def may_interrupt(self, claim):
         """Its worker can't ask the backend, and hasn't been able to for most of a lease."""
@@ -69,7 +73,9 @@ class Excuses:
         host, body = claim.host, claim.body
         if not host.alive:
             ended = claim.at if body is None else body.ended or host.died
-            if not self._well_for(TO_RECORD, host, ended, host.died):
+            overdue = body is not None and body.succeeded and host.died >= claim.asked + claim.lease * SECOND
+            in_doubt = overdue and any(claim.at <= at <= host.died for at in self.doubts)
+            if not self._well_for(TO_RECORD + (IN_DOUBT if in_doubt else 0), host, ended, host.died):
                 return True
         return self.may_be_taken(claim)
 

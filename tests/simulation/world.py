@@ -115,6 +115,8 @@ class World:
         """With a `new_lineage` it has lost nothing, but can't show that."""
         now = self.timeline.now
         self._take_backend_away(seconds)
+        if roll_back or new_lineage:
+            self.excuses.doubts.append(now)
         if roll_back:
             seen = {worker: self._restorable(worker) for worker in self._everyone if worker.alive}
             self.excuses.rollbacks.append(Rollback(self._snapshot[0], now, self.down_until, seen))
