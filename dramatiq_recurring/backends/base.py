@@ -29,7 +29,7 @@ class Write(NamedTuple):
     key: str
     #: The version that must be there now. Empty means that the key must not exist.
     expect: str
-    #: Empty deletes the key and its history.
+    #: Empty deletes the key and its history. It never starts with white space.
     data: str
     #: Where and when `read` finds the key. An empty partition leaves it out of the index.
     partition: str = ""
@@ -37,6 +37,16 @@ class Write(NamedTuple):
     #: Unless empty, `entry` replaces whatever is in this slot of the key's history.
     slot: int = 0
     entry: str = ""
+    #: From 0, for none, to 3. `summarize` counts keys by it. A write by the first release leaves none.
+    mark: int = 0
+
+
+class Summary(NamedTuple):
+    """Every key, either listed or counted."""
+
+    keys: list[str]
+    #: By partition and mark.
+    counts: dict[tuple[str, int], int]
 
 
 class Rejected(BackendError):
@@ -111,6 +121,13 @@ class Backend(ABC):
     @abstractmethod
     def scan(self, prefix: str) -> Iterator[Row]:
         """Every key that starts with `prefix`, at least once, in no order."""
+
+    def summarize(self, until: int, most: int) -> Summary | None:
+        """Count the keys that have a mark and aren't due by `until`, beyond `most` for each partition and mark.
+
+        It lists all other keys, at least once, and sends no data. None means that only `scan` can tell.
+        """
+        return None
 
     @abstractmethod
     def history(self, key: str) -> list[bytes]:

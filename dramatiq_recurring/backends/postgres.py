@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from ..errors import BackendError
-from .base import BATCH_BYTES, DEFAULT_NAMESPACE, Backend, Beacon, Identity, Rejected, Row, Write
+from .base import BATCH_BYTES, DEFAULT_NAMESPACE, TIMEOUT, Backend, Beacon, Identity, Rejected, Row, Summary, Write
 from .postgres_link import FORBIDDEN, Link, Refusal
 
 if TYPE_CHECKING:
@@ -48,6 +48,16 @@ _SCAN = (
     "SELECT key, version, data FROM dramatiq_recurring_records"
     f" WHERE namespace = $1 AND key >= $2 AND key < $3 ORDER BY key LIMIT {_PAGE}"
 )
+# A mark is one blank before the JSON. So it needs no column, and the first release drops it whenever it writes.
+_MARKS = ("", " ", "\t", "\n")
+_SUMMARY = """
+SELECT lane, mark, count(*), array_to_json(CASE mark WHEN 0 THEN array_agg(key) ELSE (array_agg(key))[1:$3::int] END)
+FROM (
+    SELECT key, lane, CASE WHEN ripe_at > $2 THEN strpos(E' \\t\\n', left(data, 1)) ELSE 0 END AS mark
+    FROM dramatiq_recurring_records WHERE namespace = $1
+) marked GROUP BY lane, mark"""
+#: Seconds. It is one statement, so as to be one snapshot, and the table may have to come from disk.
+_SUMMARY_TIMEOUT = 60.0
 
 
 class _NumberedWrite(msgspec.Struct, gc=False):
@@ -86,11 +96,19 @@ class PostgresBackend(Backend):
             [(now, run)] = self._link.query(_NOW)
             return int(now), [], run.decode()
         _, run, now = found[0]
-        return int(now), [(key.decode(), version.decode(), data) for key, version, data in found[1:]], run.decode()
+        return (
+            int(now),
+            [(key.decode(), version.decode(), data.lstrip()) for key, version, data in found[1:]],
+            run.decode(),
+        )
 
     def commit(self, version: str, changes: Sequence[Sequence[Write]], run: str = "") -> tuple[int, list[bool]]:
         writes = msgspec.json.encode(
-            [_NumberedWrite(n, *write) for n, change in enumerate(changes) for write in change]
+            [
+                _NumberedWrite(number, key, expect, _MARKS[mark] + data, partition, attend_at, slot, entry)
+                for number, change in enumerate(changes)
+                for key, expect, data, partition, attend_at, slot, entry, mark in change
+            ]
         )
         try:
             [(now, refusals, same_run)] = self._link.query(_COMMIT, self.namespace, version, writes, run)
@@ -110,8 +128,17 @@ class PostgresBackend(Backend):
         start = prefix
         while page := self._select(_SCAN, start, prefix + "\x7f"):
             for key, version, data in page:
-                yield key.decode(), version.decode(), data
+                yield key.decode(), version.decode(), data.lstrip()
             start = page[-1][0].decode() + " "
+
+    def summarize(self, until: int, most: int) -> Summary:
+        summary = Summary([], {})
+        groups = self._select(_SUMMARY, str(until), str(min(most, 2**31 - 1)), timeout=_SUMMARY_TIMEOUT)
+        for partition, mark, size, keys in groups:
+            summary.keys.extend(listed := msgspec.json.decode(keys))
+            if beyond := int(size) - len(listed):
+                summary.counts[partition.decode(), int(mark)] = beyond
+        return summary
 
     def history(self, key: str) -> list[bytes]:
         return [entry for (entry,) in self._select(_HISTORY, key)]
@@ -140,10 +167,10 @@ class PostgresBackend(Backend):
         """The number of a worker's advisory lock."""
         return int.from_bytes(blake2b(msgspec.json.encode([self.namespace, worker]), digest_size=8).digest()) >> 1
 
-    def _select(self, sql: str, *params: str | bytes) -> list[tuple[bytes, ...]]:
+    def _select(self, sql: str, *params: str | bytes, timeout: float = TIMEOUT) -> list[tuple[bytes, ...]]:
         """Missing tables read as empty, so that looking at a database changes nothing in it."""
         try:
-            return self._link.query(sql, self.namespace, *params)
+            return self._link.query(sql, self.namespace, *params, timeout=timeout)
         except Refusal as refusal:
             if refusal.code not in _NO_TABLES:
                 raise

@@ -67,13 +67,13 @@ class Link:
         self._connect_error = ""
 
     @shielded
-    def query(self, sql: str, *params: str | bytes) -> list[tuple[bytes, ...]]:
+    def query(self, sql: str, *params: str | bytes, timeout: float = TIMEOUT) -> list[tuple[bytes, ...]]:
         """Rows as text. Without parameters, `sql` may hold several statements, which share a transaction."""
-        deadline = time.monotonic() + TIMEOUT
+        deadline = time.monotonic() + timeout
         try:
             pool = self._pool()
             while True:
-                connection = pool.getconn(timeout=deadline - time.monotonic())
+                connection = pool.getconn(timeout=min(deadline - time.monotonic(), TIMEOUT))
                 try:
                     if _still_open(connection.pgconn):
                         return _rows(_execute(connection.pgconn, sql, params, deadline))

@@ -5,9 +5,12 @@
 -- All records share one hash, so an eviction takes all or none and workers can tell. The index can be rebuilt from
 -- them, and has the member WHOLE unless it needs to be.
 --
+-- A mark is "a", "b" or "c" in place of the entry's second space. Every record has an entry, if only with an empty
+-- partition, so equal sizes show that the index leaves none out. The first release gives those no entry.
+--
 -- ARGV[1] names a function below and ARGV[2] is its arguments in MessagePack. Times stay text: Lua prints only 14 digits.
 local records, index, history = KEYS[1], KEYS[2], KEYS[3]
-local WHOLE = "!"
+local WHOLE, PAGE = "!", 5000
 local commands = {}
 
 -- Lua's stack holds about 8,000 arguments.
@@ -81,13 +84,14 @@ function commands.commit(version, changes, run)
     made[number] = matches and "1" or "0"
     if matches then
       for i, write in ipairs(writes) do
-        if old_entries[i] ~= "" then unindexed[#unindexed + 1] = old_entries[i] end
+        local moved = write[3] == "" or old_entries[i] ~= write[4]
+        if moved and old_entries[i] ~= "" then unindexed[#unindexed + 1] = old_entries[i] end
         if write[3] == "" then
           deleted[#deleted + 1] = write[1]
         else
           set[#set + 1] = write[1]
           set[#set + 1] = version .. "\n" .. write[4] .. "\n" .. write[3]
-          if write[4] ~= "" then
+          if moved then
             indexed[#indexed + 1] = "0"
             indexed[#indexed + 1] = write[4]
           end
@@ -117,11 +121,43 @@ function commands.present(channels)
   return {run_id(), counts}
 end
 
+-- Entries that the index has too many, or too few if it is negative.
+local function surplus()
+  return redis.call("ZCARD", index) - (redis.call("ZSCORE", index, WHOLE) and 1 or 0) - redis.call("HLEN", records)
+end
+
+-- One page of one partition. `tally` is how many of each mark the partition of the page `before` has had. Gives the
+-- same three for the next page, with an empty `after` at the end; then the keys to list, and the partition's size.
+function commands.sweep(after, before, tally, bound, most)
+  if surplus() ~= 0 then return false end
+  local first = redis.call("ZRANGEBYLEX", index, after, "+", "LIMIT", 0, 1)[1]
+  if not first then return {"", "", {}, {}, 0} end
+  local partition = string.match(first, "^[^ ]*")
+  local mark_at, finish, keys, byte = #partition + #bound + 2, "(" .. partition .. "!", {}, string.byte
+  local entries = redis.call("ZRANGEBYLEX", index, after, finish, "LIMIT", 0, PAGE)
+  local due = redis.call("ZLEXCOUNT", index, after, "(" .. partition .. " " .. bound)
+  if partition ~= before then tally = {0, 0, 0} end
+  for i = first == WHOLE and 2 or 1, #entries do
+    local mark = i > due and (byte(entries[i], mark_at) or 0) - 96
+    local met = tally[mark]
+    if met then tally[mark] = met + 1 end
+    if not met or met < most then keys[#keys + 1] = string.sub(entries[i], mark_at + 1) end
+  end
+  return {"(" .. entries[#entries], partition, tally, keys, redis.call("ZLEXCOUNT", index, "[" .. partition, finish)}
+end
+
 function commands.reindex(cursor)
+  if cursor == "0" and surplus() > 0 then redis.call("UNLINK", index) end
   local page = redis.call("HSCAN", records, cursor, "COUNT", 1000)
   for i = 2, #page[2], 2 do
-    local _, entry = header(page[2][i])
-    if entry ~= "" then redis.call("ZADD", index, 0, entry) end
+    local key, value = page[2][i - 1], page[2][i]
+    local version, entry = header(value)
+    if string.sub(entry, -#key) ~= key then
+      local data = string.sub(value, #version + #entry + 3)
+      entry = " 000000000000000000 " .. key
+      redis.call("HSET", records, key, version .. "\n" .. entry .. "\n" .. data)
+    end
+    redis.call("ZADD", index, 0, entry)
   end
   if page[1] == "0" then redis.call("ZADD", index, 0, WHOLE) end
   return page[1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.resources import files
@@ -12,7 +13,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from ..errors import BackendError, DeclarationError
-from .base import BATCH_BYTES, DEFAULT_NAMESPACE, TIMEOUT, Backend, Beacon, Identity, Row, Write, missing_extra
+from .base import BATCH_BYTES, DEFAULT_NAMESPACE, TIMEOUT, Backend, Beacon, Identity, Row, Summary, Write, missing_extra
 from .shield import shielded
 from .sockets import SocketBeacon
 
@@ -25,6 +26,7 @@ except ImportError as error:
     raise missing_extra("redis") from error
 
 _SCRIPT = files(__package__).joinpath("redis.lua").read_text()
+_MARKS = " abc"
 # What redis-py adds to a pool's settings for that pool alone.
 _POOL_STATE = ("connection_pool", "maint_notifications_pool_handler", "oss_cluster_", "orig_", "himport_registry")
 
@@ -60,15 +62,13 @@ class RedisBackend(Backend):
             if found:
                 names, values, run = found
                 return now, list(map(_row, names, values)), run.decode()
-            cursor = b"0"
-            while (cursor := self._call("reindex", cursor.decode())[1]) != b"0":
-                pass
+            self._reindex()
 
     def commit(self, version: str, changes: Sequence[Sequence[Write]], run: str = "") -> tuple[int, list[bool]]:
         packed = [
             [
-                (key, expect, data, partition and f"{partition} {attend_at:018} {key}", str(slot), entry)
-                for key, expect, data, partition, attend_at, slot, entry in writes
+                (key, expect, data, f"{partition} {attend_at:018}{_MARKS[mark]}{key}", str(slot), entry)
+                for key, expect, data, partition, attend_at, slot, entry, mark in writes
             ]
             for writes in changes
         ]
@@ -79,6 +79,39 @@ class RedisBackend(Backend):
         with self._errors():
             for key, value in self._client.hscan_iter(self._key("records"), match=prefix + "*", count=2000):
                 yield _row(key, value)
+
+    def summarize(self, until: int, most: int) -> Summary | None:
+        summary = self._sweep(until, most)
+        if summary is None:
+            # A client that may not write has to scan.
+            with suppress(BackendError):
+                self._reindex()
+                return self._sweep(until, most)
+        return summary
+
+    def _sweep(self, until: int, most: int) -> Summary | None:
+        """Go through the index a page at a time, so that other clients wait for a few milliseconds at most."""
+        listed, met, after, partition, tally = defaultdict[str, set[bytes]](set), {}, "-", "", [0, 0, 0]
+        while after:
+            if not (page := self._call("sweep", after, partition, tally, f"{until + 1:018}", most)[1]):
+                return None
+            after, partition, (tally, keys, size) = page[0].decode(), page[1].decode(), page[2:]
+            if after:
+                listed[partition].update(keys)
+                met[partition] = tally, size
+        counts = {}
+        for partition, (tally, size) in met.items():
+            beyond = [max(number - most, 0) for number in tally]
+            # A key that is written between two pages may be met twice, or never. The size is exact.
+            if biggest := max(beyond):
+                beyond[beyond.index(biggest)] += size - len(listed[partition]) - sum(beyond)
+            counts |= {(partition, mark): number for mark, number in enumerate(beyond, 1) if number > 0}
+        return Summary([key.decode(errors="replace") for keys in listed.values() for key in keys], counts)
+
+    def _reindex(self) -> None:
+        cursor = b"0"
+        while (cursor := self._call("reindex", cursor.decode())[1]) != b"0":
+            pass
 
     def history(self, key: str) -> list[bytes]:
         with self._errors():

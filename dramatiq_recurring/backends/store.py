@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -102,8 +103,16 @@ class Store:
                     self.pauses[key] = snapshot.record.paused_at
         return found
 
-    def scan(self, prefix: str) -> Iterator[tuple[str, Snapshot]]:
-        return map(_open, self.backend.scan(prefix))
+    def scan(self, prefix: str, wanted: Callable[[str], object] | None = None) -> Iterator[tuple[str, Snapshot]]:
+        """The records whose keys start with `prefix` and are `wanted`, at least once."""
+        rows = self.backend.scan(prefix)
+        return map(_open, rows if wanted is None else (row for row in rows if wanted(row[0])))
+
+    def fetch(self, keys: Iterable[str]) -> Iterator[tuple[str, Snapshot]]:
+        """As `read`, for more keys than should be in memory at once."""
+        remaining = iter(keys)
+        while page := list(islice(remaining, BATCH)):
+            yield from self.read(page).items()
 
     def delete(self, key: str, snapshot: Snapshot) -> bool:
         """Delete a record whatever it holds, readable or not."""

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from urllib.parse import unquote
 
 from msgspec.structs import replace
 
-from ..rules import chains, encoding, history, leases
+from ..rules import chains, encoding, health, history, leases
 from ..rules.records import BLANK, CHAIN_PREFIX, Record, escape
 from .base import Write
 from .cache import Snapshot
@@ -17,12 +18,18 @@ PROCESSES = "processes"
 PAUSES = "pauses"
 #: The partitions of holding queues that are in use, and of leases by when they may be deleted.
 BACKLOGS, IDLE_LEASES = "backlogs", "idle-leases"
+#: Run-time chains that will never need attention are indexed under this and their actor, only so as to be counted.
+_RESTING, _NEVER = "resting:", 10**17
 
 
 @lru_cache(maxsize=4096)
 def partition(actor: str, run_time: bool) -> str:
     """Chains are indexed by what a worker needs in order to run them."""
     return ("stored:" if run_time else "declared:") + escape(actor)
+
+
+def actor_of(partition: str) -> str:
+    return unquote(partition.partition(":")[2], errors="surrogatepass")
 
 
 def prepare(key: str, old: Snapshot, record: Record) -> tuple[Write, Record]:
@@ -41,7 +48,12 @@ def prepare(key: str, old: Snapshot, record: Record) -> tuple[Write, Record]:
         return Write(key, old.version, encoding.encode(record), IDLE_LEASES if idle_at else "", idle_at or 0), record
     if attention := chains.attention(record):
         where, at = partition(attention[1], chain.spec.run_time), attention[0]
+        mark = 0 if chain.copies or record.hold else health.rest(record, chain, at)
+    elif record.paused_at > old.record.paused_at:
+        where, at, mark = PAUSES, record.paused_at, 0
     else:
-        where, at = (PAUSES, record.paused_at) if record.paused_at > old.record.paused_at else ("", 0)
+        mark = health.rest(record, chain, _NEVER)
+        where, at = (_RESTING + escape(chain.spec.steps[0].actor), _NEVER) if mark else ("", 0)
     record, slot, entry = history.split(record, chain, old.record.chain)
-    return Write(key, old.version, encoding.encode(record), where, at, slot, entry and encoding.to_ascii(entry)), record
+    entry = entry and encoding.to_ascii(entry)
+    return Write(key, old.version, encoding.encode(record), where, at, slot, entry, mark), record

@@ -13,7 +13,8 @@ from msgspec.structs import asdict
 
 from .. import backends
 from ..backends.findings import Finding
-from ..operations import selection, times, words
+from ..operations import names, overview, selection, times, words
+from ..operations.overview import Overview
 from ..schedules import format_duration, parse_schedule, parse_zone, zone_data_version
 from ..schedules.wall_clock import WallClockSchedule
 from . import actions, chain_details, history_table, lease_table, status_table
@@ -36,24 +37,33 @@ def _status(options: Namespace, target: Target, output: Output) -> None:
     if options.leases:
         _leases(options, target, output, limit)
         return
-    filtered = options.state or options.problems or options.limit is not None
+    states = options.state or ()
+    filtered = states or options.problems or options.limit is not None
     detail = selection.exactly(control, options.name) if options.name and not filtered else None
-    named = [detail.status] if detail else selection.named(control, options.name)
-    chains = selection.narrowed(named, options.state or (), options.problems)
-    shown = selection.by_urgency(chains)[: limit or None]
+    if detail:
+        named = found = Overview(detail.status.at, [detail.status], [], [])
+    else:
+        # Without a limit every match is listed, but a filter may leave no crowd to list.
+        named = selection.named(control, options.name, (limit or 0) if limit or states or options.problems else None)
+        found = selection.narrowed(named, states, options.problems)
+    if found.crowds and not limit:
+        found = selection.narrowed(selection.named(control, options.name, None), states, options.problems)
+    # A crowd has a row of its own, and its chains have theirs only for someone who has asked for them.
+    examples = [chain for crowd in found.crowds for chain in crowd.examples] if filtered or options.name else []
+    shown = selection.by_urgency(overview.by_name([*found.chains, *examples]))[: limit or None]
     if options.json:
         more = {key: value for key, value in asdict(detail).items() if key != "status"} if detail else {}
         output.json([asdict(detail.status) | {"detail": more}] if detail else shown)
         return
-    if chains:
-        status_table.show(output, shown, chains, summary=not detail)
+    if found.total:
+        status_table.show(output, shown, found, summary=not detail)
     else:
-        output.lines(["No chain matches." if named or options.name else target.no_chains()])
+        output.lines(["No chain matches." if named.total or options.name else target.no_chains()])
     if detail:
         output.lines(["", *chain_details.lines(detail, target.zone(options.timezone or detail.zone))])
-    if not (options.name or filtered) and (leases := control.leases()):
+    if not (options.name or filtered) and found.leases:
         output.lines([""])
-        lease_table.show(output, leases, lease_table.BRIEF, control.now())
+        lease_table.show(output, found.leases, lease_table.BRIEF, found.at)
     if findings := control.findings():
         output.lines([""])
         output.sentences(map(_finding, findings))
@@ -77,20 +87,27 @@ def _finding(finding: Finding) -> str:
 
 def _check(options: Namespace, target: Target, output: Output) -> int:
     declared = target.declared()
-    chains = target.control.status()
-    if not chains and not declared:
+    store = target.control.store
+    fleet = overview.read(store)
+    if options.json and any(crowd.problems for crowd in fleet.crowds):
+        fleet = overview.read(store, examples=None)
+    if not fleet.total and not declared:
         raise Failure(target.no_chains())
     findings = target.control.findings()
-    missing = sorted(declared.difference(chain.name for chain in chains)) if declared else []
-    found = [(name, ("missing",), "missing: the app declares it, but no worker has created it") for name in missing]
-    unhealthy = [(chain.name, chain.problems, "; ".join(words.problems(chain))) for chain in chains if chain.problems]
-    every, total = [*found, *unhealthy], len(chains) + len(missing)
+    unlisted = sorted(set(declared or ()).difference(chain.name for chain in fleet.chains))
+    missing = [name for name in unlisted if not (fleet.crowds and names.lookup(store, name))]
+    every = [
+        *((name, ("missing",), "missing: the app declares it, but no worker has created it") for name in missing),
+        *((chain.name, chain.problems, "; ".join(words.problems(chain))) for chain in fleet.chains if chain.problems),
+        *((f"{crowd.actor}:*", crowd.problems, words.crowd(crowd)) for crowd in fleet.crowds if crowd.problems),
+    ]
+    total, unhealthy = fleet.total + len(missing), fleet.unhealthy + len(missing)
     healthy = not every and not any(finding.needs_person for finding in findings)
     if options.json:
         listed = [{"name": name, "problems": problems, "detail": detail} for name, problems, detail in every]
         output.json({"healthy": healthy, "chains": total, "unhealthy": listed, "findings": findings})
     else:
-        output.lines([*(f"{name}: {detail}" for name, _, detail in every), words.verdict(total, len(every))])
+        output.lines([*(f"{name}: {detail}" for name, _, detail in every), words.verdict(total, unhealthy)])
         output.sentences(map(_finding, findings))
     return 0 if healthy else UNHEALTHY
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from zoneinfo import ZoneInfo
 
-from ..operations import selection, times, words
+from ..operations import describing, times, words
 from ..rules.records import Cause
 from ..status import Action, PastPass
 from .output import OUTCOME_STYLES, Cell, Output, Row
@@ -52,7 +52,7 @@ def _notes(past: PastPass, steps: bool, zone: ZoneInfo) -> Iterator[Cell]:
     facts = [
         f"step {past.actor}" if steps else None,
         _CAUSES.get(past.cause),
-        f"for {times.exact(past.occurrence, zone)}" if apart or past.outcome in selection.BAD_OUTCOMES else None,
+        f"for {times.exact(past.occurrence, zone)}" if apart or past.outcome in describing.BAD_OUTCOMES else None,
         f"attempt {past.attempt}" if past.attempt > 1 else None,
         f"{words.count(past.missed, 'occurrence')} missed before it" if past.missed else None,
         f"trace {past.trace_id}" if past.trace_id else None,
@@ -78,7 +78,7 @@ def in_full(name: str, past: PastPass, zone: ZoneInfo) -> list[str]:
         *(f"  {key:<12}{value}" for key, value in facts.items() if value),
         *error,
     ]
-    if past.outcome in selection.BAD_OUTCOMES and past.cause in (Cause.SCHEDULE, Cause.BACKFILL):
+    if past.outcome in describing.BAD_OUTCOMES and past.cause in (Cause.SCHEDULE, Cause.BACKFILL):
         lines.append(f"To run it again: trigger {shlex.quote(name)} --at {facts['occurrence']} --wait")
     return lines
 

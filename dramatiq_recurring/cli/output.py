@@ -98,7 +98,7 @@ class Output:
             if row.heading:
                 parts.append(text(row.heading))
             if row.rest:
-                parts.append(Text(row.cells[0].text.ljust(widths[0] + GAP), no_wrap=True) + text(row.rest))
+                parts.append(Text(inert(row.cells[0].text).ljust(widths[0] + GAP), no_wrap=True) + text(row.rest))
                 continue
             table = parts[-1] if parts else None
             if not isinstance(table, Table):

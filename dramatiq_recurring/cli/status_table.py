@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
-from ..operations import selection, words
+from ..operations import describing, selection, words
+from ..operations.overview import Crowd, Overview
 from ..rules.health import Problem
 from ..rules.records import Outcome
 from ..status import ChainStatus, RunningPass, State
@@ -31,14 +32,20 @@ _SHORT_SCHEDULE = 13
 _PUNCTUAL = timedelta(seconds=2)
 
 
-def show(output: Output, shown: Sequence[ChainStatus], matching: Sequence[ChainStatus], *, summary: bool) -> None:
+def show(output: Output, shown: Sequence[ChainStatus], matching: Overview, *, summary: bool) -> None:
     rows = [Row(_cells(chain), list(_notes(chain))) for chain in shown]
     if output.width is not None:
         rows = _fit(rows, output.width)
+    rows += map(_crowd, matching.crowds)
     footer = _summary(matching)
-    if len(shown) < len(matching):
+    if len(shown) < matching.total:
         footer.append(Cell(f"Showing {len(shown):,}, problems first. Filter them, or see all with --limit 0.", "bold"))
     output.table(_HEADER, rows, [*footer, Cell(_LEGEND, "dim")] if summary else [])
+
+
+def _crowd(crowd: Crowd) -> Row:
+    name = Cell(f"{crowd.actor}:*", "bold red" if crowd.problems else "bold")
+    return Row([name], rest=Cell(words.crowd(crowd), _STATE_STYLES.get(crowd.state, "red")))
 
 
 def _cells(chain: ChainStatus) -> list[Cell]:
@@ -53,7 +60,9 @@ def _cells(chain: ChainStatus) -> list[Cell]:
         Cell(chain.schedule),
         Cell(label, _STATE_STYLES.get(label, "red")),
         last,
-        Cell("".join(map(_MARKS.__getitem__, recent)), "green" if selection.BAD_OUTCOMES.isdisjoint(recent) else "red"),
+        Cell(
+            "".join(map(_MARKS.__getitem__, recent)), "green" if describing.BAD_OUTCOMES.isdisjoint(recent) else "red"
+        ),
         _next(chain),
     ]
 
@@ -85,11 +94,11 @@ def _notes(chain: ChainStatus) -> Iterator[Cell]:
             yield Cell(chain.reason or "", "yellow")
     elif chain.state is not State.UNREADABLE and chain.reason is not None:
         yield Cell(f"paused: {chain.reason or 'no reason given'}", "yellow")
-    if (last := chain.last) and last.outcome in selection.BAD_OUTCOMES:
+    if (last := chain.last) and last.outcome in describing.BAD_OUTCOMES:
         error = last.error or f"on {last.worker}"
         step = f"{last.actor} " if chain.sequence else ""
         yield Cell(f"{step}{last.outcome}: {_cut(error, _ERROR_LENGTH)}", "red")
-    elif selection.failing(chain):
+    elif describing.failing(chain):
         yield Cell("an earlier step went wrong: see `history`", "red")
 
 
@@ -139,8 +148,10 @@ def _cut(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 1].rstrip() + "…"
 
 
-def _summary(chains: Sequence[ChainStatus]) -> list[Cell]:
-    labels = Counter(map(selection.label, chains))
+def _summary(found: Overview) -> list[Cell]:
+    labels = Counter(map(selection.label, found.chains))
+    for crowd in found.crowds:
+        labels[crowd.state] += crowd.size
     states = ", ".join(f"{number:,} {label}" for label, number in labels.most_common())
-    unhealthy = sum(1 for chain in chains if chain.problems)
-    return [Cell(words.verdict(len(chains), unhealthy), "bold red" if unhealthy else "bold"), Cell(f"{states}.")]
+    unhealthy = found.unhealthy
+    return [Cell(words.verdict(found.total, unhealthy), "bold red" if unhealthy else "bold"), Cell(f"{states}.")]

@@ -22,7 +22,7 @@ from ..rules.terms import terms
 from ..rules.units import from_datetime, to_datetime
 from ..schedules import as_schedule, parse_duration
 from ..status import BackfillPlan, ChainStatus, Triggered, TriggerResult
-from . import describing, names, occurrences
+from . import describing, names, occurrences, overview
 from .names import Match
 from .reports import Reports
 
@@ -178,7 +178,7 @@ class Control(Reports):
                 raise BackendError(f"The record of {name!r} changed while it was being removed. Try again.")
             return
         found = names.whole(self.store, name)
-        if name in self._declarations().specs:
+        if name in overview.declarations(self.store).specs:
             raise ValueError(
                 f"A live worker declares {name!r}, and would create it again. Pause it, or change the code first."
             )

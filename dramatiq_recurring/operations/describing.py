@@ -32,6 +32,12 @@ from . import occurrences
 from .leases import held_by
 
 _OUTCOMES = {letter: outcome for outcome, letter in outcomes.LETTERS.items()}
+BAD_OUTCOMES = frozenset([Outcome.FAILED, Outcome.LOST])
+
+
+def failing(chain: ChainStatus) -> bool:
+    """Whether its latest pass went wrong or, for a sequence, any of its latest round of passes."""
+    return not BAD_OUTCOMES.isdisjoint(chain.recent[-len(chain.steps) :])
 
 
 def past_pass(entry: Entry) -> PastPass:

@@ -3,32 +3,59 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from urllib.parse import unquote
 
 from ..backends.processes import processes
-from ..backends.store import BATCH, Store
+from ..backends.store import BATCH, Snapshot, Store
 from ..backends.writes import BACKLOGS
 from ..rules import health
 from ..rules.fleet import LIVE_FOR
-from ..rules.records import LEASE_PREFIX, Record
+from ..rules.leases import MOST_SLOTS, Need
+from ..rules.records import LEASE_PREFIX, Record, lease_key
 from ..rules.units import to_datetime
 from ..status import Holder, LeaseStatus
 
 
-def in_use(store: Store) -> dict[str, LeaseStatus]:
-    """The leases that are held or waited for, by name. A chain's own lease shows in the chain's status."""
+def in_use(store: Store, records: Iterable[tuple[str, Snapshot]] | None = None) -> dict[str, LeaseStatus]:
+    """The leases that are held or waited for, by name. A chain's own lease shows in the chain's status.
+
+    Given `records`, it looks for holders only in those.
+    """
     waiting: Counter[str] = Counter()
     for snapshot in store.read((), [BACKLOGS], 10 * BATCH).values():
         waiting.update(snapshot.record.backlog.counts if snapshot.record.backlog else ())
     now = store.clock.now()
     for process in processes(store).values():
         waiting.update(process.waiting if process.seen > now - LIVE_FOR else ())
-    slots: defaultdict[str, list[Record]] = defaultdict(list, {key: [] for key in waiting})
-    for key, snapshot in store.scan(LEASE_PREFIX):
+    slots: defaultdict[str, dict[str, Record]] = defaultdict(dict, {key: {} for key in waiting})
+    for key, snapshot in store.scan(LEASE_PREFIX) if records is None else records:
         if snapshot.record.hold or snapshot.record.waiters:
-            slots[key.partition("/")[0]].append(snapshot.record)
-    found = (_describe(key, records, waiting[key], now) for key, records in slots.items())
+            slots[key.partition("/")[0]][key] = snapshot.record
+    found = (_describe(key, list(used.values()), waiting[key], now) for key, used in slots.items())
     return {lease.name: lease for lease in found if lease is not None}
+
+
+def named(store: Store, names: Iterable[str]) -> dict[str, LeaseStatus | None]:
+    """These leases, with no scan. None for one that isn't in use."""
+    keys = {name: lease_key(name) for name in names}
+    found: dict[str, Snapshot] = {}
+    for name, key in keys.items():
+        # Only a holder says how many slots there are. With none in the first few, the lease is free.
+        slots = store.read(Need(key, MOST_SLOTS if name.startswith("limit:") else 1).slots(0))
+        limit = max([hold.limit for slot in slots.values() if (hold := slot.record.hold)], default=0)
+        found |= slots | store.read(f"{key}/{number}" for number in range(MOST_SLOTS, limit))
+    used = in_use(store, found.items()) if keys else {}
+    return {name: used.get(name) for name in keys}
+
+
+def by_name(leases: Mapping[str, LeaseStatus]) -> list[LeaseStatus]:
+    return [leases[name] for name in sorted(leases)]
+
+
+def holders(leases: Mapping[str, LeaseStatus | None]) -> dict[str, str]:
+    """Who is in the way of each lease that has no free slot."""
+    return {name: held for name, lease in leases.items() if (held := held_by(lease))}
 
 
 def _describe(key: str, slots: list[Record], waiting: int, now: int) -> LeaseStatus | None:

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from datetime import datetime
 from itertools import islice
 from operator import itemgetter
 
-from ..backends.findings import Finding, findings, read_manifests
+from ..backends.findings import Finding, findings
 from ..backends.processes import processes
 from ..backends.store import NONSENSE, Store
 from ..declaring.declarations import ActorLike
 from ..declaring.options import Duration
-from ..rules import fleet, history, records
-from ..rules.records import CHAIN_PREFIX, Cause, Outcome, chain_key, escape
+from ..rules import history, records
+from ..rules.records import Cause, Outcome, chain_key
 from ..rules.units import from_timedelta, to_datetime
 from ..schedules import parse_duration
 from ..status import Action, ChainDetail, ChainStatus, LeaseStatus, PastPass, Upcoming, WorkerStatus
-from . import describing, leases, names, occurrences
+from . import describing, leases, names, occurrences, overview
 from .names import Match
 
 UPCOMING_LIMIT = 1_000_000
@@ -49,38 +49,22 @@ class Reports:
             actor = prefix.actor_name
             own = [status for status in self.status(actor) if actor in status.steps]
             return own or [status for status in self.status() if actor in status.steps]
-        store = self.store
-        declarations = self._declarations()
-        now = store.clock.now()
-        holders = _holders(leases.in_use(store))
-        found = {}
-        for key, snapshot in store.scan(CHAIN_PREFIX + escape(prefix)):
-            if snapshot.unreadable:
-                name = names.name_in(key)
-                found[name] = describing.unreadable(name, snapshot.unreadable, now)
-            elif (chain := snapshot.record.chain) is not None:
-                orphaned = declarations.orphaned(chain)
-                try:
-                    status = describing.describe(snapshot.record, chain, now, orphaned=orphaned, holders=holders)
-                except NONSENSE as error:
-                    status = describing.unreadable(chain.name, f"it is corrupt ({error!r})", now)
-                found[chain.name] = status
-        return [found[name] for name in sorted(found)]
+        return overview.by_name(overview.Reader(self.store).scan(prefix))
 
     def detail(self, name: ActorLike, *, exact: bool = False) -> ChainDetail:
         """Everything about one chain. Unless `exact`, a step's name gives its sequence."""
         store = self.store
         found = names.find(store, name, exact=exact)
         record, chain = found.snapshot.record, found.chain
-        needed = sorted({lease for step in chain.spec.steps for lease in step.leases})
-        shared, orphaned = leases.in_use(store) if needed else {}, self._declarations().orphaned(chain)
+        shared = leases.named(store, sorted({lease for step in chain.spec.steps for lease in step.leases}))
+        orphaned = overview.declarations(store).orphaned(chain)
         now = store.clock.now()
-        status = describing.describe(record, chain, now, orphaned=orphaned, holders=_holders(shared))
+        status = describing.describe(record, chain, now, orphaned=orphaned, holders=leases.holders(shared))
         return describing.detail(
             record,
             chain,
             status,
-            {lease: shared.get(lease) for lease in needed},
+            shared,
             next(iter(_passes(self._history(found), failures=True)), None),
             now,
         )
@@ -119,7 +103,7 @@ class Reports:
             if most is not None and not 0 <= most <= UPCOMING_LIMIT:
                 raise ValueError(f"A limit of {most!r} is out of range. Write a number from 0 to {UPCOMING_LIMIT:,}.")
         selected = names.select(store, pattern, steps=True)
-        declarations = self._declarations()
+        declarations = overview.declarations(store)
         now = store.clock.now()
         end = (now if begin is None else begin) + length
 
@@ -153,7 +137,7 @@ class Reports:
 
     def leases(self) -> list[LeaseStatus]:
         """The shared leases that are held or waited for, by name."""
-        return [lease for _, lease in sorted(leases.in_use(self.store).items())]
+        return leases.by_name(leases.in_use(self.store))
 
     def workers(self) -> list[WorkerStatus]:
         """The worker processes, by name. One that was killed is listed as silent for ten minutes."""
@@ -164,17 +148,7 @@ class Reports:
         items = history.read(found.chain, self.store.backend.history(chain_key(found.chain.name)))
         return [item for item in items if isinstance(item, records.ActionEntry) or found.step in (None, item.step)]
 
-    def _declarations(self) -> fleet.Declarations:
-        store = self.store
-        store.read(())
-        current, now = store.fleet.record.fleet, store.clock.now()
-        return fleet.Declarations(current, read_manifests(store, fleet.live(current, now)), now)
-
 
 def _passes(items: Iterable[records.Entry | records.ActionEntry], *, failures: bool) -> list[PastPass]:
     wanted = (Outcome.FAILED, Outcome.LOST) if failures else tuple(Outcome)
     return [describing.past_pass(item) for item in items if isinstance(item, records.Entry) and item.outcome in wanted]
-
-
-def _holders(shared: Mapping[str, LeaseStatus]) -> dict[str, str]:
-    return {name: held for name, lease in shared.items() if (held := leases.held_by(lease))}

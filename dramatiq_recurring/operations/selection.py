@@ -8,19 +8,16 @@ from contextlib import suppress
 
 from ..backends.store import NONSENSE
 from ..errors import ChainNotFound
-from ..rules.records import Outcome, chain_key
+from ..rules.records import chain_key
 from ..status import ChainDetail, ChainStatus, State
+from . import overview
 from .control import Control
+from .describing import failing
+from .overview import Overview
 
 ROW_LIMIT = 50
 FAILING = "failing"
 STATES = (*map(str, State), FAILING)
-BAD_OUTCOMES = frozenset([Outcome.FAILED, Outcome.LOST])
-
-
-def failing(chain: ChainStatus) -> bool:
-    """Whether its latest pass went wrong or, for a sequence, any of its latest round of passes."""
-    return not BAD_OUTCOMES.isdisjoint(chain.recent[-len(chain.steps) :])
 
 
 def label(chain: ChainStatus) -> str:
@@ -28,14 +25,17 @@ def label(chain: ChainStatus) -> str:
     return FAILING if chain.state is State.SCHEDULED and failing(chain) else chain.state
 
 
-def named(control: Control, name: str) -> list[ChainStatus]:
-    """Chains whose names start with `name`, in which `*` is any text. Failing that, the sequence with such a step."""
-    prefix, *rest = name.split("*")
-    chains = control.status(prefix)
-    if rest:
-        pattern = re.compile(re.escape(prefix) + "".join(f"(?>.*?{re.escape(part)})" for part in rest), re.DOTALL)
-        return [chain for chain in chains if pattern.match(chain.name)]
-    return chains if chains or not name else [control.detail(name).status]
+def named(control: Control, name: str, limit: int | None) -> Overview:
+    """Chains whose names start with `name`, in which `*` is any text. Failing that, the sequence with such a step.
+
+    Each crowd has at least `limit` examples. With None there are no crowds.
+    """
+    prefix, *rest = name.rstrip("*").split("*")
+    pattern = re.compile(re.escape(prefix) + "".join(f"(?>.*?{re.escape(part)})" for part in rest), re.DOTALL)
+    found = overview.read(control.store, prefix, pattern.match if rest else None, examples=limit)
+    if found.chains or found.crowds or not name or "*" in name:
+        return found
+    return found._replace(chains=[control.detail(name).status])
 
 
 def exactly(control: Control, name: str) -> ChainDetail | None:
@@ -47,10 +47,14 @@ def exactly(control: Control, name: str) -> ChainDetail | None:
     return None
 
 
-def narrowed(chains: list[ChainStatus], states: Collection[str], problems: bool) -> list[ChainStatus]:
+def narrowed(found: Overview, states: Collection[str], problems: bool) -> Overview:
+    chains, crowds = found.chains, found.crowds
     if states:
         chains = [chain for chain in chains if label(chain) in states or (FAILING in states and failing(chain))]
-    return [chain for chain in chains if chain.problems] if problems else chains
+        crowds = [crowd for crowd in crowds if crowd.state in states]
+    if problems:
+        chains, crowds = [chain for chain in chains if chain.problems], [crowd for crowd in crowds if crowd.problems]
+    return found._replace(chains=chains, crowds=crowds)
 
 
 def by_urgency(chains: list[ChainStatus]) -> list[ChainStatus]:

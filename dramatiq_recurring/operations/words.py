@@ -7,6 +7,7 @@ from datetime import timedelta
 
 from ..rules.health import Problem
 from ..status import ChainStatus, State
+from .overview import Crowd
 
 _PASSWORD = re.compile(r"(?<=://)([^\s:/@]*:)\S*(?=@)|(password=)[^\s&]+", re.IGNORECASE)
 
@@ -38,6 +39,11 @@ def count(number: int, noun: str) -> str:
 
 def verdict(chains: int, unhealthy: int) -> str:
     return f"{count(chains, 'chain')}, {f'{unhealthy:,}' if unhealthy else 'none'} with problems."
+
+
+def crowd(chains: Crowd) -> str:
+    cause = ": no live worker has their actor" if chains.problems else ""
+    return f"{count(chains.size, 'chain')} {chains.state}{cause}"
 
 
 def problems(chain: ChainStatus) -> list[str]:

@@ -83,8 +83,10 @@ class Declarations:
                 self.actors.update(manifest.actors)
 
     def orphaned(self, chain: Chain) -> bool:
-        if not self._known:
-            return False
         if chain.spec.run_time:
-            return chain.spec.steps[0].actor not in self.actors
-        return chain.name not in self.specs
+            return not self.runs(chain.spec.steps[0].actor)
+        return self._known and chain.name not in self.specs
+
+    def runs(self, actor: str) -> bool:
+        """Whether a live worker has the actor, or may."""
+        return actor in self.actors or not self._known

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 
-from . import chains, grid
-from .records import Chain, Hold, Record
+from . import chains, grid, outcomes
+from .records import Chain, Hold, Outcome, Record
 from .terms import terms
 from .units import MINUTE, SECOND
 
@@ -24,6 +24,33 @@ class Problem(StrEnum):
     PAST_WARN_DEADLINE = "past its warn deadline"
     SILENT_HOLDER = "silent holder"
     UNREADABLE = "unreadable"
+
+
+class Rest(IntEnum):
+    """What is certain of a run-time chain until it next needs attention. The values are part of the stored format."""
+
+    UNKNOWN = 0
+    SCHEDULED = 1
+    PAUSED = 2
+    ENDED = 3
+
+
+_WELL = ("", outcomes.LETTERS[Outcome.SUCCEEDED], outcomes.LETTERS[Outcome.SKIPPED])
+
+
+def rest(record: Record, chain: Chain, until: int) -> Rest:
+    """The state that it has before `until`, with no problem and nothing else to report, so long as nobody writes it.
+
+    Whether it is orphaned depends on the fleet, so that is left to the reader.
+    """
+    if record.hold or chain.triggers or chain.orders or not chain.spec.run_time or chain.recent[-1:] not in _WELL:
+        return Rest.UNKNOWN
+    if chain.paused is not None:
+        return Rest.PAUSED
+    run, stale = chain.run, stale_at(chain)
+    if (stale is not None and stale[0] < until) or (run is not None and (run.due < until or run.attempts)):
+        return Rest.UNKNOWN
+    return Rest.ENDED if run is None else Rest.SCHEDULED
 
 
 def stale_at(chain: Chain) -> tuple[int, str] | None:

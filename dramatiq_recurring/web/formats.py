@@ -12,7 +12,7 @@ from zoneinfo import ZoneInfo
 from flask import g, request, url_for
 from markupsafe import Markup
 
-from ..operations import selection, words
+from ..operations import describing, selection, words
 from ..rules import grid
 from ..schedules import ScheduleError, format_duration, parse_zone
 
@@ -93,6 +93,6 @@ FILTERS: dict[str, Any] = {
     "masked": words.masked,
     "problems": words.problems,
     "label": selection.label,
-    "failing": selection.failing,
+    "failing": describing.failing,
 }
 GLOBALS: dict[str, Any] = {"link": link, "here": here, "verdict": words.verdict}

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from flask import Flask, abort, g, render_template, request
 
 from ..errors import BackendError, ChainNotFound
-from ..operations import selection
+from ..operations import describing
 from ..operations.control import Control
 from ..status import Action, ChainDetail, PastPass
 from . import plots, survey, timeline
@@ -113,7 +113,7 @@ class Pages:
         detail, activity = reading.value
         passes = [item for item in activity if isinstance(item, PastPass)]
         if request.args.get("only") == "failures":
-            activity = [past for past in passes if past.outcome in selection.BAD_OUTCOMES]
+            activity = [past for past in passes if past.outcome in describing.BAD_OUTCOMES]
         g.now = detail.status.at
         return self._render(
             "chain.html",

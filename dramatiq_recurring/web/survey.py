@@ -13,7 +13,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from ..operations import selection
+from ..operations import describing, selection
 from ..operations.control import Control
 from ..status import ChainStatus
 
@@ -89,7 +89,7 @@ def members(rows: Sequence[Item | Group]) -> list[Item]:
 
 
 def _item(chain: ChainStatus) -> Item:
-    failing = selection.failing(chain)
+    failing = describing.failing(chain)
     text = " ".join([chain.name, *chain.steps]) if chain.sequence else chain.name
     tags = _tags(selection.label(chain), bool(chain.problems), failing)
     return Item(chain, text.casefold(), tags, 0 if chain.problems else 1 if failing else 2)

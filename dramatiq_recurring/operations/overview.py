@@ -1,0 +1,163 @@
+"""Lists chains with their status. In a large fleet, run-time chains that are alike and at rest are only counted."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import datetime
+from itertools import islice
+from typing import NamedTuple
+
+from ..backends.base import Summary
+from ..backends.cache import Snapshot
+from ..backends.findings import read_manifests
+from ..backends.store import NONSENSE, Store
+from ..backends.writes import actor_of
+from ..rules import fleet
+from ..rules.health import Problem, Rest
+from ..rules.records import CHAIN_PREFIX, LEASE_PREFIX, escape
+from ..rules.units import to_datetime
+from ..status import ChainStatus, LeaseStatus, State
+from . import describing, leases, names
+
+#: Up to this many chains are all listed.
+LARGE = 10_000
+#: Beyond that, so many of each crowd are, unless more are asked for.
+EXAMPLES = 50
+
+_STATES = {Rest.SCHEDULED: State.SCHEDULED, Rest.PAUSED: State.PAUSED, Rest.ENDED: State.ENDED}
+_AT_REST = {*((state, ()) for state in _STATES.values()), (State.ORPHANED, (Problem.ORPHANED,))}
+
+#: An actor and a state.
+Kind = tuple[str, State]
+
+
+class Crowd(NamedTuple):
+    """An actor's run-time chains in one state. If they have a problem, it is only that they are orphaned."""
+
+    actor: str
+    state: State
+    size: int
+    #: Some of them, by name.
+    examples: list[ChainStatus]
+
+    @property
+    def problems(self) -> tuple[Problem, ...]:
+        return (Problem.ORPHANED,) if self.state is State.ORPHANED else ()
+
+
+class Overview(NamedTuple):
+    at: datetime
+    #: Those that are in no crowd, by name.
+    chains: list[ChainStatus]
+    crowds: list[Crowd]
+    leases: list[LeaseStatus]
+
+    @property
+    def total(self) -> int:
+        return len(self.chains) + sum(crowd.size for crowd in self.crowds)
+
+    @property
+    def unhealthy(self) -> int:
+        crowded = sum(crowd.size for crowd in self.crowds if crowd.problems)
+        return sum(1 for chain in self.chains if chain.problems) + crowded
+
+
+class Reader:
+    """One look at the fleet: what its workers declare, and which shared leases are in use."""
+
+    def __init__(self, store: Store, lease_keys: Iterable[str] | None = None) -> None:
+        self._store, self.declarations = store, declarations(store)
+        self.leases = leases.in_use(store, None if lease_keys is None else store.fetch(lease_keys))
+        self._holders = leases.holders(self.leases)
+
+    def scan(self, prefix: str = "", wanted: Callable[[str], object] | None = None) -> Iterator[ChainStatus]:
+        """Each chain whose name starts with `prefix` and is `wanted`, once, in no order."""
+        keep = wanted and (lambda key: wanted(names.name_in(key)))
+        return self.describe(self._store.scan(CHAIN_PREFIX + escape(prefix), keep))
+
+    def describe(self, found: Iterable[tuple[str, Snapshot]]) -> Iterator[ChainStatus]:
+        now, is_orphan, holders, seen = self._store.clock.now(), self.declarations.orphaned, self._holders, set()
+        for key, snapshot in found:
+            if key in seen:
+                continue
+            seen.add(key)
+            if snapshot.unreadable:
+                yield describing.unreadable(names.name_in(key), snapshot.unreadable, now)
+            elif (chain := snapshot.record.chain) is not None:
+                try:
+                    yield describing.describe(snapshot.record, chain, now, orphaned=is_orphan(chain), holders=holders)
+                except NONSENSE as error:
+                    yield describing.unreadable(chain.name, f"it is corrupt ({error!r})", now)
+
+
+def declarations(store: Store) -> fleet.Declarations:
+    store.read(())
+    current, now = store.fleet.record.fleet, store.clock.now()
+    return fleet.Declarations(current, read_manifests(store, fleet.live(current, now)), now)
+
+
+def read(
+    store: Store, prefix: str = "", wanted: Callable[[str], object] | None = None, *, examples: int | None = 0
+) -> Overview:
+    """The chains whose names start with `prefix` and are `wanted`. Without the index it is slower, but the same.
+
+    A crowd has at least this many `examples`. With None, there are no crowds.
+    """
+    store.read(())
+    now, most = store.clock.now(), sys.maxsize if examples is None else max(examples, EXAMPLES)
+    # The index knows a chain's actor, which is its name up to any colon.
+    summary = summarize(store, now, most) if examples is not None and wanted is None and ":" not in prefix else None
+    counted = Counter[Kind]()
+    if summary is None:
+        reader = Reader(store)
+        chains = reader.scan(prefix, wanted)
+    else:
+        reader = Reader(store, [key for key in summary.keys if key.startswith(LEASE_PREFIX)])
+        start = CHAIN_PREFIX + escape(prefix)
+        chains = reader.describe(store.fetch([key for key in summary.keys if key.startswith(start)]))
+        for (partition, mark), number in summary.counts.items():
+            if (actor := actor_of(partition)).startswith(prefix):
+                counted[actor, _STATES[Rest(mark)] if reader.declarations.runs(actor) else State.ORPHANED] += number
+    return Overview(to_datetime(now), *_gather(chains, counted, most), leases.by_name(reader.leases))
+
+
+def summarize(store: Store, until: int, most: int) -> Summary | None:
+    """None also if it would save little, since a scan is the surer: it finds a record that was changed by hand."""
+    summary = store.backend.summarize(until, most)
+    return summary if summary is not None and sum(summary.counts.values()) > LARGE else None
+
+
+def kind(chain: ChainStatus) -> Kind | None:
+    """The crowd that a chain may be counted in."""
+    at_rest = chain.run_time and (chain.state, chain.problems) in _AT_REST
+    if not at_rest or chain.override or (chain.backfill and chain.backfill.next) or describing.failing(chain):
+        return None
+    return chain.steps[0], chain.state
+
+
+def _gather(
+    chains: Iterable[ChainStatus], counted: Mapping[Kind, int], most: int
+) -> tuple[list[ChainStatus], list[Crowd]]:
+    listed, sizes, total = [], Counter(counted), sum(counted.values())
+    alike: defaultdict[Kind, list[ChainStatus]] = defaultdict(list)
+    for chain in chains:
+        total += 1
+        if (crowd := kind(chain)) is None:
+            listed.append(chain)
+            continue
+        sizes[crowd] += 1
+        if total <= LARGE or len(alike[crowd]) < most:
+            alike[crowd].append(chain)
+    crowds = []
+    for crowd, size in sorted(sizes.items()):
+        if total > LARGE and (size > most or size > len(alike[crowd])):
+            crowds.append(Crowd(*crowd, size, by_name(islice(alike[crowd], most))))
+        else:
+            listed += alike[crowd]
+    return by_name(listed), crowds
+
+
+def by_name(chains: Iterable[ChainStatus]) -> list[ChainStatus]:
+    return sorted(chains, key=lambda chain: chain.name)

@@ -1,0 +1,195 @@
+"""The index of a large fleet gives the answers that reading every record gives."""
+
+import random
+from collections import Counter
+from contextlib import suppress
+from datetime import timedelta
+
+import pytest
+import redis
+
+from dramatiq_recurring import current_pass
+from dramatiq_recurring.backends import backend_for_url
+from dramatiq_recurring.backends.base import Write
+from dramatiq_recurring.operations import overview
+from tests import first_release
+from tests.world import World
+
+
+@pytest.fixture(autouse=True)
+def _every_fleet_is_large(monkeypatch):
+    monkeypatch.setattr(overview, "LARGE", 0)
+    monkeypatch.setattr(overview, "EXAMPLES", 1)
+
+
+@pytest.fixture
+def world(backend_server, namespace):
+    backend = backend_for_url(backend_server.url, namespace)
+    with World(backend, handoff=True) as world:
+        yield world
+    backend.close()
+
+
+@pytest.fixture
+def raw(redis_server, namespace):
+    """A world on Redis, a client, and the names of its two keys."""
+    backend = backend_for_url(redis_server.url, namespace)
+    with World(backend, handoff=True) as world, redis.Redis.from_url(redis_server.url) as client:
+        yield world, client, f"{namespace}:recurring:records", f"{namespace}:recurring:index"
+    backend.close()
+
+
+def agrees(world, prefix=""):
+    """Compare with every chain's status. Gives how many the backend only counted."""
+    store, every = world.control.store, world.control.status(prefix)
+    found = overview.read(store, prefix)
+    sizes = {(crowd.actor, crowd.state): crowd.size for crowd in found.crowds}
+    assert sizes == {kind: size for kind, size in Counter(map(overview.kind, every)).items() if kind and size > 1}
+    assert found.chains == [chain for chain in every if overview.kind(chain) not in sizes]
+    assert (found.total, found.unhealthy) == (len(every), sum(bool(chain.problems) for chain in every))
+    assert all(chain in every for crowd in found.crowds for chain in crowd.examples)
+    assert found.leases == world.control.leases()
+    return sum(store.backend.summarize(store.clock.now(), 1).counts.values())
+
+
+def boot_with(world, count=20):
+    app = world.app()
+    actor = app.actor(lambda: None, actor_name="sync")
+    worker = world.boot(app)
+    app.recurring.schedule_many(actor, dict.fromkeys(range(count), "0 3 * * *"))
+    world.advance("1s")
+    return worker
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_index_agrees_with_a_scan_through_any_history(world, seed):
+    dice, app, control, counted, seen = random.Random(seed), world.app(), world.control, [], set()
+
+    def body():
+        if dice.random() < 0.1:
+            counted.append(agrees(world))
+        if current_pass().chain.endswith("7") or dice.random() < 0.1:
+            raise ValueError
+
+    actors = [
+        app.actor(lambda: body(), actor_name="sync", max_retries=0),
+        app.actor(lambda: body(), actor_name="sync_é", singleton=True, max_retries=1, min_backoff=600_000),
+    ]
+    app.actor(lambda: None, actor_name="declared", recurring="every 1h")
+    workers = [world.boot(app)]
+
+    def schedule(key):
+        soon = world.clock.now + timedelta(seconds=dice.choice([5, 90, 9000]))
+        when = dice.choice(["every 2h", "after 3h", "0 3 * * *", soon, soon])
+        options = dice.choice([{}, {}, {"jitter": "1h"}, {"stale_after": "10m"}, {"paused": True}])
+        app.recurring.schedule(dice.choice(actors), when, key=key, **options)
+
+    def with_no_worker():
+        workers and world.kill(workers.pop())
+        world.clock.advance(dice.choice(["20s", "70s", "4m", "3h"]))
+        counted.append(agrees(world))
+        workers.append(world.boot(app))
+
+    for key in range(30):
+        schedule(key)
+    events = [
+        lambda name: schedule(dice.randrange(30)),
+        lambda name: app.recurring.unschedule(dice.choice(actors), key=dice.randrange(30)),
+        lambda name: control.pause(name[:-1] + "*"),
+        lambda name: control.resume(name[:-1] + "*"),
+        lambda name: control.trigger(name),
+        lambda name: control.reschedule(name, dice.choice(["every 5h", None])),
+        lambda name: control.backfill(name, world.clock.now - timedelta(hours=5), world.clock.now),
+        lambda name: first_release.rewrite(world.backend) if dice.random() < 0.3 else None,
+        lambda name: with_no_worker(),
+        *[lambda name: world.advance(dice.choice(["3s", "40s", "3m"]))] * 3,
+    ]
+    for _ in range(40):
+        with suppress(ValueError):
+            dice.choice(events)(dice.choice(control.status()).name)
+        counted.append(agrees(world, dice.choice(["", "", "sync_"])))
+        seen.update(problem for chain in control.status() for problem in chain.problems)
+    assert max(counted) > 5 and seen
+
+
+def test_time_alone_makes_problems_of_chains_that_were_counted(world):
+    world.kill(boot_with(world))
+    for wait, problems in ("1s", ()), ("1h", ("orphaned",)), ("3h", ("stale", "orphaned", "overdue")):
+        world.advance(wait)
+        assert agrees(world) == (0 if "stale" in problems else 19)
+        assert world.status("sync:3").problems == problems
+
+
+def test_what_the_first_release_wrote_is_read_in_full_until_its_next_pass(world):
+    boot_with(world)
+
+    def fail(chain):
+        chain.recent = "x" if chain.name == "sync:13" else ""
+
+    first_release.rewrite(world.backend, fail)
+    assert agrees(world) == 0
+    assert [chain.name for chain in overview.read(world.control.store).chains] == ["sync:13"]
+    world.clock.workers[0].__exit__()
+    world.advance("3h")
+    boot_with(world)
+    world.advance("10s")
+    assert agrees(world) == 19
+
+
+def test_a_record_that_cannot_be_read_is_listed(world):
+    boot_with(world)
+    [(key, version, _)] = world.backend.read(["chain:sync:13"])[1]
+    world.backend.commit("v", [[Write(key, version, "{", "stored:sync", 10**17)]])
+    assert agrees(world) == 18
+    assert [chain.state for chain in overview.read(world.control.store).chains] == ["unreadable"]
+
+
+def test_a_chain_that_the_first_release_took_out_of_the_index_is_found(raw):
+    world, client, records, index = raw
+    boot_with(world)
+    _, entry, data = client.hget(records, "chain:sync:13").split(b"\n")
+    client.zrem(index, entry)
+    client.hset(records, "chain:sync:13", b"theirs\n\n" + data.replace(b'"attend_at"', b'"paused":"","attend_at"'))
+    assert agrees(world) == 18
+    assert [chain.state for chain in overview.read(world.control.store).chains] == ["paused"]
+
+
+@pytest.mark.parametrize("lost", ["the index", "a record", "the records"])
+def test_an_index_that_differs_from_the_records_is_rebuilt(raw, lost):
+    world, client, records, index = raw
+    boot_with(world)
+    if lost == "a record":
+        client.hdel(records, "chain:sync:13")
+    else:
+        client.delete(index if lost == "the index" else records)
+    left = {"the index": 20, "a record": 19, "the records": 0}[lost]
+    assert sum(world.backend.summarize(0, 0).counts.values()) == left
+    assert agrees(world) == max(left - 1, 0)
+
+
+def test_a_client_that_may_not_mend_the_index_scans(raw, redis_server, namespace):
+    world, client, records, _ = raw
+    boot_with(world)
+    client.hset(records, "lease:old", b'theirs\n\n{"v":1}')
+    client.execute_command("ACL", "SETUSER", namespace, "on", ">x", "~*", "+@all", "-@write")
+    reader = backend_for_url(redis_server.url.replace("//", f"//{namespace}:x@"), namespace)
+    assert reader.summarize(0, 1) is None
+    with World(reader, handoff=True) as looking:
+        assert overview.read(looking.control.store).total == 20
+    reader.close()
+
+
+def test_counts_are_exact_though_keys_move_between_pages(raw, monkeypatch):
+    backend = raw[0].backend
+    backend.commit("v", [[Write(f"k{n}", "", "1", "p", 10 + n, mark=int(n != 9000))] for n in range(12_000)])
+    call, moves = backend._call, [[Write("k100", "v", "1", "p", 50_000, mark=1)], [Write("k5", "v", "1", "p", 60_000)]]
+
+    def moving(command, *args):
+        if command == "sweep" and args[0].startswith("(p") and moves:
+            assert backend.commit("w", [moves.pop()])[1] == [True]
+        return call(command, *args)
+
+    monkeypatch.setattr(backend, "_call", moving)
+    keys, counts = backend.summarize(19, 3)
+    assert not moves and sorted(keys) == sorted(f"k{n}" for n in (*range(13), 9000))
+    assert counts == {("p", 1): 12_000 - 14}
