@@ -122,10 +122,11 @@ class Backend(ABC):
     def scan(self, prefix: str) -> Iterator[Row]:
         """Every key that starts with `prefix`, at least once, in no order."""
 
-    def summarize(self, until: int, most: int) -> Summary | None:
+    def summarize(self, until: int, most: int, least: int = 0) -> Summary | None:
         """Count the keys that have a mark and aren't due by `until`, beyond `most` for each partition and mark.
 
-        It lists all other keys, at least once, and sends no data. None means that only `scan` can tell.
+        It lists all other keys, at least once, and sends no data. None means that only `scan` can tell. With fewer
+        than `least` keys in all, it needn't try.
         """
         return None
 

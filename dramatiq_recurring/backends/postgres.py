@@ -131,7 +131,7 @@ class PostgresBackend(Backend):
                 yield key.decode(), version.decode(), data.lstrip()
             start = page[-1][0].decode() + " "
 
-    def summarize(self, until: int, most: int) -> Summary:
+    def summarize(self, until: int, most: int, least: int = 0) -> Summary:
         summary = Summary([], {})
         groups = self._select(_SUMMARY, str(until), str(min(most, 2**31 - 1)), timeout=_SUMMARY_TIMEOUT)
         for partition, mark, size, keys in groups:

@@ -80,7 +80,11 @@ class RedisBackend(Backend):
             for key, value in self._client.hscan_iter(self._key("records"), match=prefix + "*", count=2000):
                 yield _row(key, value)
 
-    def summarize(self, until: int, most: int) -> Summary | None:
+    def summarize(self, until: int, most: int, least: int = 0) -> Summary | None:
+        with self._errors():
+            size: Any = self._client.hlen(self._key("records"))
+        if size < least:
+            return None
         summary = self._sweep(until, most)
         if summary is None:
             # A client that may not write has to scan.
@@ -99,7 +103,7 @@ class RedisBackend(Backend):
             if after:
                 listed[partition].update(keys)
                 met[partition] = tally, size
-        counts = {}
+        counts: dict[tuple[str, int], int] = {}
         for partition, (tally, size) in met.items():
             beyond = [max(number - most, 0) for number in tally]
             # A key that is written between two pages may be met twice, or never. The size is exact.

@@ -107,15 +107,15 @@ def of_sequence(
 
 
 @lru_cache(maxsize=1024)
-def _signature(fn: Callable[..., Any]) -> inspect.Signature:
-    return inspect.signature(fn)
+def _bind(fn: Callable[..., Any], positional: int, keywords: tuple[str, ...]) -> None:
+    inspect.signature(fn).bind(*range(positional), **dict.fromkeys(keywords))
 
 
 def check_call(actor: Actor[Any, Any], declaration: Declaration) -> None:
     """Refuse a chain whose every pass would fail for want of the right arguments."""
     args, kwargs = payloads.load_arguments(declaration.arguments or "", actor)
     try:
-        _signature(actor.fn).bind(*args, **kwargs)
+        _bind(actor.fn, len(args), tuple(kwargs))
     except TypeError as error:
         fix = "Give its parameters defaults"
         if not declaration.sequence:

@@ -125,7 +125,7 @@ def read(
 
 def summarize(store: Store, until: int, most: int) -> Summary | None:
     """None also if it would save little, since a scan is the surer: it finds a record that was changed by hand."""
-    summary = store.backend.summarize(until, most)
+    summary = store.backend.summarize(until, most, LARGE)
     return summary if summary is not None and sum(summary.counts.values()) > LARGE else None
 
 

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
+from datetime import timedelta
+from itertools import islice
+from types import NoneType
 from typing import Any
 
 from dramatiq import Broker
 from msgspec.structs import replace
 
-from ..backends.store import Edit, Store
+from ..backends.store import BATCH, Edit, Store
 from ..declaring import declarations
 from ..declaring import options as opts
 from ..declaring.catalog import Catalog
 from ..errors import BackendError, DeclarationError
 from ..rules import chains, grid
 from ..rules.records import CHAIN_PREFIX, Chain, Record, Spec, chain_key, escape
+from .names import name_in
+
+_PLAIN = frozenset([str, int, float, bool, timedelta, NoneType])
 
 
 class Tenants:
@@ -25,6 +31,8 @@ class Tenants:
         self._actor = declarations.actor_name(actor)
         self._policies = catalog.policies(broker)
         self._schedules: dict[object, str] = {}
+        #: A spec for each set of options, which others may copy with their own schedule and arguments.
+        self._alike: dict[object, Spec] = {}
         self._former = self._policies.of_ordinary(self._actor).renamed_from if self._actor in broker.actors else ""
 
     def put(self, entries: Mapping[Any, Mapping[str, Any]], *, only: bool = False) -> None:
@@ -35,21 +43,33 @@ class Tenants:
             raise DeclarationError(f"The broker has no actor named {actor!r}.{hint}")
         specs = dict(self._spec(key, **entry) for key, entry in entries.items())
         self._refuse_past(specs)
-        edits = [_Put(self._keys(name), name, spec, self._former) for name, spec in specs.items()]
-        drops = []
+        errors = list(self._write(specs))
         for owner in filter(None, (actor, self._former) if only else ()):
-            for key, snapshot in self._store.scan(CHAIN_PREFIX + escape(owner)):
-                chain = snapshot.record.chain
-                if chain and _owner(chain) == owner and actor + chain.name.removeprefix(owner) not in specs:
-                    drops.append(_Drop([key], [owner]))
-        self._store.update([*edits, *drops])
-        for edit, name in zip(edits, specs, strict=True):
-            if edit.unreadable is not None:
-                raise BackendError(f"The record of {name!r} can't be read, because {edit.unreadable[1]}.")
-            if edit.taken:
-                raise DeclarationError(
-                    f"Another chain is already named {name!r}. Choose another key, or remove that one."
-                )
+            self._drop_others(owner, specs)
+        if errors:
+            raise errors[0]
+
+    def _write(self, specs: Mapping[str, Spec]) -> Iterator[Exception]:
+        """Gives an error for each that can't be stored. Edits keep their records, so only a batch is made at a time."""
+        remaining = iter(specs.items())
+        while edits := [_Put(self._keys(name), name, spec, self._former) for name, spec in islice(remaining, BATCH)]:
+            self._store.update(edits)
+            for edit in edits:
+                if edit.unreadable is not None:
+                    yield BackendError(f"The record of {edit.name!r} can't be read, because {edit.unreadable[1]}.")
+                elif edit.taken:
+                    yield DeclarationError(
+                        f"Another chain is already named {edit.name!r}. Choose another key, or remove that one."
+                    )
+
+    def _drop_others(self, owner: str, kept: Container[str]) -> None:
+        def unwanted(key: str) -> bool:
+            return self._actor + name_in(key).removeprefix(owner) not in kept
+
+        found = self._store.scan(CHAIN_PREFIX + escape(owner), unwanted)
+        keys = [key for key, snapshot in found if (chain := snapshot.record.chain) and _owner(chain) == owner]
+        for first in range(0, len(keys), BATCH):
+            self._store.update([_Drop([key], [owner]) for key in keys[first : first + BATCH]])
 
     def remove(self, key: object) -> bool:
         name = declarations.chain_name(self._actor, key)
@@ -87,13 +107,21 @@ class Tenants:
         if text is None:
             text = opts.parse_schedule_option(owner, "schedule", schedule, self._catalog.timezone)
             self._schedules[schedule if isinstance(schedule, str) else text] = text
+        likeness = (*options.items(), *map(type, options.values()))
+        shareable = _PLAIN.issuperset(map(type, options.values()))
+        alike = self._alike.get(likeness) if shareable else None
         declaration = declarations.of_actor(
-            actor, text, key=key, args=args, kwargs=kwargs, options=options, owner=owner
+            actor, text, key=key, args=args, kwargs=kwargs, options={} if alike else options, owner=owner
         )
         self._refuse_declared(declaration.name)
         declarations.check_call(self._broker.get_actor(actor), declaration)
+        if alike:
+            return declaration.name, replace(alike, schedule=text, arguments=declaration.arguments or "")
         policy = self._policies.of_chain(actor, self._policies.overridden(actor, declaration.options))
-        return declaration.name, self._policies.spec(declaration, [policy], run_time=True)
+        spec = self._policies.spec(declaration, [policy], run_time=True)
+        if shareable and not policy.limits.keyed:
+            self._alike[likeness] = spec
+        return declaration.name, spec
 
     def _refuse_declared(self, name: str) -> None:
         if self._catalog.declares(name):
@@ -108,7 +136,7 @@ class _Put(Edit):
 
     def __init__(self, keys: Sequence[str], name: str, spec: Spec, former: str) -> None:
         super().__init__(keys)
-        self._name, self._spec, self._former = name, spec, former
+        self.name, self._spec, self._former = name, spec, former
 
     def decide(self, records: list[Record], now: int) -> Sequence[Record]:
         own, spec = records[0], self._spec
@@ -118,7 +146,7 @@ class _Put(Edit):
             # Workers move it, once none has the old actor.
             spec = replace(spec, steps=(replace(spec.steps[0], actor=self._former),))
             return own, chains.adopt(records[1], old.name, spec, now)
-        return records if self.taken else (chains.adopt(own, self._name, spec, now), *records[1:])
+        return records if self.taken else (chains.adopt(own, self.name, spec, now), *records[1:])
 
 
 class _Drop(Edit):
