@@ -53,8 +53,8 @@ class OTLPExport(Middleware):
 def _install() -> None:
     if _setting("OTEL_SDK_DISABLED") == "true":
         return
-    want_traces = _is_placeholder(trace.get_tracer_provider()) and _wanted("TRACES")
-    want_metrics = _is_placeholder(metrics.get_meter_provider()) and _wanted("METRICS")
+    want_traces = telemetry.is_placeholder(trace.get_tracer_provider()) and _wanted("TRACES")
+    want_metrics = telemetry.is_placeholder(metrics.get_meter_provider()) and _wanted("METRICS")
     # This overrides an id from the environment, which sibling processes would share, overwriting each other's counters.
     resource = Resource.create({"service.instance.id": str(uuid.uuid4())})
     # No exit hooks: `telemetry.flush` does their job, and unlike them soon gives up on a dead collector.
@@ -65,11 +65,6 @@ def _install() -> None:
     if want_metrics:
         reader = PeriodicExportingMetricReader(OTLPMetricExporter())
         metrics.set_meter_provider(MeterProvider(metric_readers=[reader], resource=resource, shutdown_on_exit=False))
-
-
-def _is_placeholder(provider: object) -> bool:
-    # By name, since the API keeps the second class private.
-    return type(provider).__name__.lstrip("_") in ("ProxyTracerProvider", "ProxyMeterProvider")
 
 
 def _wanted(signal: str) -> bool:

@@ -24,7 +24,6 @@ PREFIX = "dramatiq_recurring."
 _CHAIN, _ACTOR, _OUTCOME = PREFIX + "chain", PREFIX + "actor", PREFIX + "outcome"
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400)
 _ROOT = Context()
-_PLACEHOLDERS = ("ProxyTracerProvider", "_ProxyMeterProvider")
 #: Seconds that shutdown waits for the collector.
 _FLUSH_TIMEOUT = 5.0
 
@@ -68,7 +67,12 @@ installed = False
 def look_for_providers() -> None:
     global installed
     providers = () if installed else (trace.get_tracer_provider(), metrics.get_meter_provider())
-    installed = installed or any(type(each).__name__ not in _PLACEHOLDERS for each in providers)
+    installed = installed or not all(map(is_placeholder, providers))
+
+
+def is_placeholder(provider: object) -> bool:
+    """Whether this is what the API gives before an app sets a provider. By name, since one class is private."""
+    return type(provider).__name__.lstrip("_") in ("ProxyTracerProvider", "ProxyMeterProvider")
 
 
 def _labels(label: str, actor: str) -> dict[str, str]:
@@ -201,7 +205,7 @@ def lost(chain: Chain, hold: Hold, token: int, before: Entry | None) -> None:
     )
     _describe(span, chain.name, hold, token, outcome=Outcome.LOST.value)
     span.set_status(StatusCode.ERROR, f"{hold.worker} stopped renewing its lease")
-    span.end(hold.expires * 1000)
+    span.end(hold.lapses * 1000)
 
 
 def warn_deadline(parent: Span, chain: str, label: str, hold: Hold, token: int) -> None:

@@ -200,6 +200,19 @@ def test_whoever_takes_over_reports_the_lost_pass_once(world, spans, collect):
     assert [measured.total("passes", outcome=outcome) for outcome in ("lost", "succeeded")] == [1, 1]
 
 
+def test_the_span_of_a_killed_pass_ends_when_its_lease_ran_out(world, spans):
+    def die():
+        world.kill(worker)
+        boot(world, schedule="after 10s")
+        world.advance("15s")
+        taken_over.extend(spans("pass job"))
+
+    taken_over, worker = [], boot(world, die, "after 10s")
+    world.advance()
+    [lost] = [span for span in taken_over if attributes(span)["outcome"] == "lost"]
+    assert lost.end_time == (world.start.timestamp() + 10) * 1e9
+
+
 def test_a_holder_that_wakes_too_late_counts_a_lost_lease(world, spans, collect):
     def freeze():
         with world.frozen(worker):
