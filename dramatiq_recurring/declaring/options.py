@@ -17,6 +17,7 @@ from ..errors import DeclarationError
 from ..rules.records import CatchUp
 from ..rules.units import MILLISECOND, MINUTE, SECOND, from_datetime, from_timedelta, to_datetime, to_timedelta
 from ..schedules import Schedule, ScheduleError, as_schedule, format_duration, parse_duration
+from ..schedules.text import read_iso
 from . import payloads
 
 #: Ten years. Dramatiq's own "no limit" is infinity, which a message can't carry as JSON.
@@ -145,10 +146,7 @@ def _history_limit(value: object) -> int:
 
 def _moment(value: object) -> int:
     example = "2027-01-01T09:00:00+01:00"
-    try:
-        moment = datetime.fromisoformat(value.strip().upper()) if isinstance(value, str) else value
-    except ValueError:
-        moment = None
+    moment = read_iso(value) if isinstance(value, str) else value
     if not isinstance(moment, datetime):
         raise ValueError(f"{str(value)[:60]!r} is not a date and time. Write one like {example}.")
     if moment.utcoffset() is None:

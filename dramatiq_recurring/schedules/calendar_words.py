@@ -1,11 +1,12 @@
 """A calendar expression in words, in the manner of cronsim's for cron."""
 
 from collections.abc import Callable, Iterable
-from itertools import groupby, product
+from itertools import product
 
 from oncalendar import BaseIterator
 
 from .names import MONTHS, WEEKDAYS
+from .text import runs
 
 _ALL_YEARS = set(range(1970, 2200))
 _MOST_TIMES_LISTED = 6
@@ -73,10 +74,9 @@ def _ordinal(number: int) -> str:
 
 def _runs(values: set[int], name: Callable[[int], str]) -> str:
     """The values in order, with three or more in a row as a range."""
-    words = []
-    for _, pairs in groupby(enumerate(sorted(values)), key=lambda pair: pair[1] - pair[0]):
-        run = [name(value) for _, value in pairs]
-        words += [f"{run[0]} through {run[-1]}"] if len(run) > 2 else run
+    words: list[str] = []
+    for run in runs(values):
+        words += [f"{name(run[0])} through {name(run[-1])}"] if len(run) > 2 else map(name, run)
     return _join(words)
 
 

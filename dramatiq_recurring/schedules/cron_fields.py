@@ -1,17 +1,16 @@
 """The fields of a cron expression: rewriting them as cronsim wants them, checking them, and saying them otherwise."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from datetime import datetime
 from functools import lru_cache
-from itertools import groupby
 
 from cronsim import CronSim, CronSimError
 
 from .base import ScheduleError
 from .names import MONTHS, WEEKDAYS, short_name, weekday_number
 from .steps import check_steps, unwrap
-from .text import quote
+from .text import quote, runs
 from .wall_clock import never_fires
 
 # The fields in order, by cronsim's names for them, with the values that each takes.
@@ -112,13 +111,12 @@ def as_calendar(fields: list[str], years: str = "*") -> str | None:
     return f"{','.join(names) if len(names) < 7 else ''} {date} {':'.join(time).removesuffix(':00')}".strip()
 
 
-def _listed(values: Iterable[int], size: int | None, style: str = "") -> str:
-    ordered = sorted(values)
-    if len(ordered) == size:
+def _listed(values: Collection[int], size: int | None, style: str = "") -> str:
+    if len(values) == size:
         return "*"
     terms = []
-    for _, pairs in groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0]):
-        run = [format(value, style) for _, value in pairs]
+    for consecutive in runs(values):
+        run = [format(value, style) for value in consecutive]
         terms += [f"{run[0]}..{run[-1]}"] if len(run) > 2 else run
     return ",".join(terms)
 

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 
 from .base import Schedule, ScheduleError, in_utc
 from .durations import UNIT_WORDS, duration_in_words, format_duration, read_duration
-from .text import quote, tidy
+from .text import quote, read_iso, tidy
 
 MIN_INTERVAL = timedelta(milliseconds=100)
 
@@ -82,7 +82,7 @@ def _read_interval(value: object, keyword: str) -> timedelta:
 
 def _read_start(value: object) -> datetime:
     try:
-        start = datetime.fromisoformat(tidy(value).upper()) if isinstance(value, str) else value
+        start = read_iso(value) if isinstance(value, str) else value
         if isinstance(start, datetime):
             return in_utc(start)
     except (ValueError, OverflowError):

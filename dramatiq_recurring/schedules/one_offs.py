@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from .base import Schedule, ScheduleError, in_utc
-from .text import quote, tidy
+from .text import quote, read_iso
 
 # The years that a calendar expression can name, since a one-off is stored as one.
 _EARLIEST = datetime(1970, 1, 2, tzinfo=UTC)
@@ -38,13 +38,7 @@ def at(when: datetime | str) -> At:
 
 
 def _read_moment(value: object) -> datetime:
-    moment = value
-    if isinstance(value, str):
-        text = tidy(value).upper().replace(" UTC", "Z")
-        try:
-            moment = datetime.fromisoformat(text)
-        except ValueError:
-            moment = None
+    moment = read_iso(value) if isinstance(value, str) else value
     if not isinstance(moment, datetime):
         raise ScheduleError(
             f'{quote(value)} is not a date and time. Write one like "2027-01-01T03:00:00+00:00", '

@@ -1,6 +1,9 @@
 """Tidying what people type, and quoting it back to them."""
 
 import re
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from itertools import groupby
 
 from .base import ScheduleError
 
@@ -28,6 +31,20 @@ def check_length(text: str) -> None:
 def split_fields(text: str) -> list[str]:
     """The fields of a cron or calendar expression. `Mon, Wed` is one field."""
     return _SPACED_COMMA.sub(",", tidy(text)).split()
+
+
+def read_iso(text: str) -> datetime | None:
+    """An ISO 8601 date and time, naive unless it ends in an offset or "UTC". None if the text is anything else."""
+    try:
+        return datetime.fromisoformat(tidy(text).upper().replace(" UTC", "Z"))
+    except ValueError:
+        return None
+
+
+def runs(values: Iterable[int]) -> Iterator[list[int]]:
+    """The values in order, in groups of consecutive ones, for writing as ranges."""
+    for _, pairs in groupby(enumerate(sorted(values)), key=lambda pair: pair[1] - pair[0]):
+        yield [value for _, value in pairs]
 
 
 def quote(value: object) -> str:

@@ -5,6 +5,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
+from dramatiq_recurring.declaring.options import parse_options
 from dramatiq_recurring.schedules import (
     At,
     ScheduleError,
@@ -67,3 +68,9 @@ def test_what_is_not_one_instant_is_refused(value, message):
     with pytest.raises(ScheduleError) as error:
         at(value)
     assert message in str(error.value)
+
+
+@pytest.mark.parametrize("text", ["2027-03-22 12:00 UTC", " 2027\u201103\u201122t12:00z"])
+def test_a_start_is_read_as_a_one_offs_time_is(text):
+    assert at(text).when == parse_schedule(f"every 24h from {text}").start == NOON
+    assert parse_options("", {"starts_at": text}) == parse_options("", {"starts_at": NOON})
