@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from dramatiq_recurring import ChainNotFound, DeclarationError, PassCancelled, current_pass
-from tests.rules.test_chains import ticking
+from tests.rules.kit import ticking
 
 
 @pytest.fixture

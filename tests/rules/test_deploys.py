@@ -2,7 +2,7 @@ import pytest
 
 from dramatiq_recurring.backends.base import Write
 
-from .test_chains import ticking
+from .kit import ticking
 
 
 def test_a_changed_schedule_takes_over_while_old_workers_live(world):
