@@ -1,6 +1,7 @@
 """Run chains and sent messages on real workers under random faults, and judge what the actors noted."""
 
 import argparse
+import math
 import random
 import signal
 import sys
@@ -113,11 +114,13 @@ def main() -> int:
 
 def _settle(rig: Rig, calm_from: float) -> float:
     """Wait for every step to run again and every message to finish, and give the seconds that took."""
-    while time.time() - calm_from < LONGEST_LEASE + DEAD_AFTER:
+    fewest, progressed = math.inf, calm_from
+    # A backlog of messages that is still draining is not lost.
+    while fewest and time.time() - progressed < LONGEST_LEASE + DEAD_AFTER:
         time.sleep(3)
         notes = rig.notes()
-        if not idle_steps(CHAINS, notes.passes, calm_from) and not unfinished(notes):
-            break
+        if (owed := len(idle_steps(CHAINS, notes.passes, calm_from)) + len(unfinished(notes))) < fewest:
+            fewest, progressed = owed, time.time()
     return time.time() - calm_from
 
 
