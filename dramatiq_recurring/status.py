@@ -201,6 +201,8 @@ class ChainDetail(Struct, frozen=True):
     last_action: Action | None
     #: The occurrences of triggered runs that are waiting or in progress.
     triggers: tuple[datetime, ...]
+    #: The positions in `args` whose parameters are named like secrets.
+    secret_args: tuple[int, ...] = ()
 
 
 class Upcoming(Struct, frozen=True, gc=False):

@@ -19,7 +19,7 @@ PAUSES = "pauses"
 #: The partitions of holding queues that are in use, and of leases by when they may be deleted.
 BACKLOGS, IDLE_LEASES = "backlogs", "idle-leases"
 #: Run-time chains that will never need attention are indexed under this and their actor, only so as to be counted.
-_RESTING, _NEVER = "resting:", 10**17
+_RESTING, NEVER = "resting:", 10**17
 
 
 @lru_cache(maxsize=4096)
@@ -52,8 +52,8 @@ def prepare(key: str, old: Snapshot, record: Record) -> tuple[Write, Record]:
     elif record.paused_at > old.record.paused_at:
         where, at, mark = PAUSES, record.paused_at, 0
     else:
-        mark = health.rest(record, chain, _NEVER)
-        where, at = (_RESTING + escape(chain.spec.steps[0].actor), _NEVER) if mark else ("", 0)
+        mark = health.rest(record, chain, NEVER)
+        where, at = (_RESTING + escape(chain.spec.steps[0].actor), NEVER) if mark else ("", 0)
     record, slot, entry = history.split(record, chain, old.record.chain)
     entry = entry and encoding.to_ascii(entry)
     return Write(key, old.version, encoding.encode(record), where, at, slot, entry, mark), record

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from zoneinfo import ZoneInfo
 
 from ..operations import times, words
@@ -38,7 +38,7 @@ def _facts(detail: ChainDetail, zone: ZoneInfo) -> Iterator[tuple[str, str]]:
         yield from _listed("", [f"failed for {times.exact(moment, zone)}" for moment in backfill.failures])
     yield from _listed("options", [f"{name}={value}" for name, value in detail.options.items()])
     if detail.arguments:
-        yield "arguments", _cut(detail.arguments)
+        yield "arguments", _cut(detail.arguments, detail.secret_args)
     states = detail.state.items()
     yield from _listed("state", [f"{step}: {_cut(text)}" if chain.sequence else _cut(text) for step, text in states])
     leases = [
@@ -55,5 +55,6 @@ def _listed(label: str, texts: list[str]) -> Iterator[tuple[str, str]]:
     return (("" if index else label, text) for index, text in enumerate(texts))
 
 
-def _cut(text: str) -> str:
+def _cut(stored: str, secret_args: Collection[int] = ()) -> str:
+    text = words.masked(words.without_secrets(stored, secret_args))
     return text if len(text) <= _MOST_SHOWN else f"{text[:_MOST_SHOWN]}… ({len(text):,} characters: see --json)"

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import json
+import re
 from base64 import b64decode, b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import dramatiq
@@ -13,6 +16,8 @@ from dramatiq import Actor, Message
 #: Bytes of JSON. Both are rewritten with every pass, so they are for ids and cursors.
 STATE_LIMIT = 64 * 1024
 ARGUMENTS_LIMIT = 16 * 1024
+
+SECRET_NAME = re.compile(r"pass(word|wd|phrase)|secret|(api|private).?key|(access|auth|refresh).?token", re.IGNORECASE)
 
 _decoder = json.JSONDecoder()
 _encoder = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
@@ -97,6 +102,16 @@ def shown(text: str) -> str | None:
     """Stored arguments, for a reader who may not have the app's encoder."""
     plain, _, encoded = text.partition("\n")
     return plain or (f"({len(b64decode(encoded)):,} bytes from the app's encoder)" if encoded else None)
+
+
+@lru_cache(maxsize=1024)
+def secret_positions(fn: Callable[..., Any]) -> tuple[int, ...]:
+    """Where a function takes positional arguments that are named like secrets."""
+    return tuple(
+        position
+        for position, parameter in enumerate(inspect.signature(fn).parameters.values())
+        if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD and SECRET_NAME.search(parameter.name)
+    )
 
 
 def _message(args: Sequence[Any], kwargs: Any, actor: str, queue: str) -> Message[Any]:

@@ -183,7 +183,8 @@ def _step(policy: Policy, declaration: Declaration) -> Step:
             raise DeclarationError(f"{declaration.owner}: {error}") from None
         leases = tuple(unquote(need.key.removeprefix(LEASE_PREFIX)) for need in needs)
     renamed_from = policy.renamed_from if declaration.sequence else ""
-    return Step(policy.actor.actor_name, policy.allowance, leases, warn_after, renamed_from)
+    secrets = () if declaration.sequence else payloads.secret_positions(policy.actor.fn)
+    return Step(policy.actor.actor_name, policy.allowance, leases, warn_after, renamed_from, secrets)
 
 
 def _merge(texts: Iterable[str]) -> str:

@@ -7,12 +7,13 @@ import os
 import socket
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 
 from msgspec.structs import replace
 
-from ..backends.store import Apply, Edit
+from ..backends.store import BATCH, NONSENSE, Apply, Edit
 from ..declaring.declarations import ActorLike, actor_name
 from ..declaring.options import Duration, ScheduleLike
 from ..errors import BackendError, ChainNotFound
@@ -46,18 +47,18 @@ class Control(Reports):
         `name` may be a pattern, as for `matching`. Gives the names of the chains.
         """
         reason = _text("The reason", reason, REASON_LIMIT)
-        selected = self._select(name)
+        selected = list(self._select(name))
         self._act(selected, lambda _, chain, now: actions.pause(chain, reason), "pause", by, reason[:BY_LIMIT])
-        return [found.chain.name for found in selected]
+        return selected
 
     def resume(self, name: ActorLike, *, by: str | None = None) -> list[str]:
         """Undo `pause`. Occurrences that fell meanwhile are subject to `catch_up`. Gives the names of the chains."""
         matched = self._select(name)
-        selected = [found for found in matched if terms(found.chain.spec.options).enabled]
+        selected = [each for each, enabled in matched.items() if enabled]
         if not selected:
-            raise ValueError(f"{matched[0].chain.name!r} is switched off, by {chains.SWITCHED_OFF}. Change it there.")
+            raise ValueError(f"{min(matched)!r} is switched off, by {chains.SWITCHED_OFF}. Change it there.")
         self._act(selected, chains.resume, "resume", by)
-        return [found.chain.name for found in selected]
+        return selected
 
     def trigger(self, name: ActorLike, at: datetime | None = None, *, by: str | None = None) -> Triggered:
         """Run a chain, a whole sequence or one step now, under its leases, even if paused. The schedule stays.
@@ -165,7 +166,7 @@ class Control(Reports):
                 return record
             return replace(record, hold=replace(hold, cancelled=True), chain=actions.noted(chain, "cancel", who, now))
 
-        hold = self._apply([found], rule)[0].hold
+        hold = self._apply([found.chain.name], rule)[0].hold
         return hold is not None and hold.cancelled
 
     def remove(self, name: ActorLike) -> None:
@@ -182,27 +183,28 @@ class Control(Reports):
             raise ValueError(
                 f"A live worker declares {name!r}, and would create it again. Pause it, or change the code first."
             )
-        self._apply([found], lambda record, now: replace(record, chain=None) if record.chain else record)
+        self._apply([found.chain.name], lambda record, now: replace(record, chain=None) if record.chain else record)
 
     @property
     def _timezone(self) -> str:
         return "UTC"
 
-    def _select(self, pattern: ActorLike) -> list[Match]:
-        selected = sorted(names.select(self.store, pattern), key=lambda found: found.chain.name)
+    def _select(self, pattern: ActorLike) -> dict[str, bool]:
+        """The names that match, in order, and whether each is enabled. Their records might not fit in memory."""
+        selected = {chain.name: _enabled(chain) for _, chain, _ in names.select(self.store, pattern)}
         if not selected:
             raise ChainNotFound(f"No chain's name matches {pattern!r}.")
-        return selected
+        return dict(sorted(selected.items()))
 
     def _act_on(self, found: Match, rule: Rule, action: str, by: str | None, detail: str = "") -> bool:
         """Gives whether that changed the chain."""
-        changed = self._act([found], rule, action, by, detail)
+        changed = self._act([found.chain.name], rule, action, by, detail)
         if not changed:
             raise ChainNotFound(f"{found.chain.name!r} has just been removed.")
         return changed[found.chain.name]
 
     def _act(
-        self, selected: Sequence[Match], rule: Rule, action: str, by: str | None, detail: str = ""
+        self, selected: Sequence[str], rule: Rule, action: str, by: str | None, detail: str = ""
     ) -> dict[str, bool]:
         """Apply a rule to each chain, and note it where it made a difference. Gives, by name, whether it did."""
         who, changed = _who(by), {}
@@ -214,14 +216,15 @@ class Control(Reports):
             changed[before.name] = after is not before
             return record if after is before else replace(record, chain=actions.noted(after, action, who, now, detail))
 
-        return {record.chain.name: changed[record.chain.name] for record in self._apply(selected, act) if record.chain}
+        pages = (self._apply(selected[first : first + BATCH], act) for first in range(0, len(selected), BATCH))
+        return {chain.name: changed[chain.name] for page in pages for record in page if (chain := record.chain)}
 
-    def _apply(self, selected: Sequence[Match], rule: Callable[[Record, int], Record]) -> list[Record]:
-        edits = [Apply(chain_key(found.chain.name), rule) for found in selected]
+    def _apply(self, selected: Sequence[str], rule: Callable[[Record, int], Record]) -> list[Record]:
+        edits = [Apply(chain_key(name), rule) for name in selected]
         self.store.update(edits)
-        for found, edit in zip(selected, edits, strict=True):
+        for name, edit in zip(selected, edits, strict=True):
             if edit.unreadable is not None:
-                raise BackendError(f"The record of {found.chain.name!r} can't be read, because {edit.unreadable[1]}.")
+                raise BackendError(f"The record of {name!r} can't be read, because {edit.unreadable[1]}.")
         return [edit.seen[0].record for edit in edits if edit.seen]
 
 
@@ -243,6 +246,12 @@ class _Backfill(Edit):
         if chain.spec.run_time and chain.name not in listing.backfills:
             listing = replace(listing, backfills=(*listing.backfills, chain.name))
         return replace(own, chain=self._start(chain, now)), listing
+
+
+def _enabled(chain: Chain) -> bool:
+    with suppress(*NONSENSE):
+        return terms(chain.spec.options).enabled
+    return True
 
 
 def _who(by: str | None) -> str:

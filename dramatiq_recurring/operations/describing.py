@@ -131,6 +131,7 @@ def detail(
         last_error,
         action(chain.action) if chain.action else None,
         tuple(to_datetime(run.occurrence) for run in chain.triggers),
+        spec.steps[0].secrets,
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -17,6 +17,8 @@ from ..rules.records import CHAIN_PREFIX, Chain, Record, chain_key, escape
 
 #: A wrong name is compared with the declared chains and this many others. More would take longer than it is worth.
 _SAMPLE = 1000
+
+Among = Callable[[], Iterable[str] | None]
 
 
 class Match(NamedTuple):
@@ -64,27 +66,32 @@ def whole(store: Store, name: ActorLike) -> Match:
     return found
 
 
-def select(store: Store, pattern: ActorLike, *, steps: bool = False) -> Iterator[Match]:
+def select(store: Store, pattern: ActorLike, *, steps: bool = False, among: Among | None = None) -> Iterator[Match]:
     """The chain with this name or, failing that, all whose whole names match, where `*` is any text. In no order.
 
-    With `steps`, a step's name gives its sequence.
+    With `steps`, a step's name gives its sequence. `among` gives the keys that could be of use, or None for all.
     """
     name = actor_name(pattern)
     if "*" not in name:
         return iter([find(store, name) if steps else whole(store, name)])
     if (found := lookup(store, name)) is not None:
         return iter([found])
-    return _matches(store, name)
+    return _matches(store, name, among() if among else None)
 
 
-def _matches(store: Store, pattern: str) -> Iterator[Match]:
+def _matches(store: Store, pattern: str, keys: Iterable[str] | None) -> Iterator[Match]:
     prefix, *middle, suffix = pattern.split("*")
     # Atomic groups, so that no pattern takes long.
     inner = "".join(f"(?>.*?{re.escape(part)})" for part in middle)
     matches = re.compile(f"{re.escape(prefix)}{inner}.*{re.escape(suffix)}", re.DOTALL).fullmatch
     seen = set()
-    for key, snapshot in store.scan(CHAIN_PREFIX + escape(prefix)):
-        if (chain := snapshot.record.chain) is not None and key not in seen and matches(chain.name):
+
+    def wanted(key: str) -> bool:
+        return key.startswith(CHAIN_PREFIX) and key not in seen and matches(name_in(key)) is not None
+
+    found = store.scan(CHAIN_PREFIX + escape(prefix), wanted) if keys is None else store.fetch(filter(wanted, keys))
+    for key, snapshot in found:
+        if (chain := snapshot.record.chain) is not None:
             seen.add(key)
             yield Match(snapshot, chain)
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from ..backends.base import Summary
 from ..backends.cache import Snapshot
 from ..backends.findings import read_manifests
-from ..backends.store import NONSENSE, Store
-from ..backends.writes import actor_of
+from ..backends.store import BATCH, NONSENSE, Found, Store
+from ..backends.writes import NEVER, actor_of, partition
 from ..rules import fleet
 from ..rules.health import Problem, Rest
 from ..rules.records import CHAIN_PREFIX, LEASE_PREFIX, escape
@@ -117,8 +117,8 @@ def read(
         reader = Reader(store, [key for key in summary.keys if key.startswith(LEASE_PREFIX)])
         start = CHAIN_PREFIX + escape(prefix)
         chains = reader.describe(store.fetch([key for key in summary.keys if key.startswith(start)]))
-        for (partition, mark), number in summary.counts.items():
-            if (actor := actor_of(partition)).startswith(prefix):
+        for (part, mark), number in summary.counts.items():
+            if (actor := actor_of(part)).startswith(prefix):
                 counted[actor, _STATES[Rest(mark)] if reader.declarations.runs(actor) else State.ORPHANED] += number
     return Overview(to_datetime(now), *_gather(chains, counted, most), leases.by_name(reader.leases))
 
@@ -127,6 +127,17 @@ def summarize(store: Store, until: int, most: int) -> Summary | None:
     """None also if it would save little, since a scan is the surer: it finds a record that was changed by hand."""
     summary = store.backend.summarize(until, most, LARGE)
     return summary if summary is not None and sum(summary.counts.values()) > LARGE else None
+
+
+def due_by(store: Store, until: int) -> list[str] | None:
+    """The keys of all chains that may have a pass due by then, among others. None if a scan would be as quick."""
+    summary = summarize(store, until, 0)
+    return summary.keys if summary is not None and len(summary.keys) < sum(summary.counts.values()) else None
+
+
+def soonest(store: Store, actors: Iterable[str], count: int) -> Found:
+    """About this many of the actors' run-time chains that will need attention first."""
+    return store.read((), [partition(actor, True) for actor in actors], min(count, 4 * BATCH), -NEVER)
 
 
 def kind(chain: ChainStatus) -> Kind | None:

@@ -102,29 +102,34 @@ class Reports:
         for most in (limit, per_chain):
             if most is not None and not 0 <= most <= UPCOMING_LIMIT:
                 raise ValueError(f"A limit of {most!r} is out of range. Write a number from 0 to {UPCOMING_LIMIT:,}.")
-        selected = names.select(store, pattern, steps=True)
         declarations = overview.declarations(store)
         now = store.clock.now()
         end = (now if begin is None else begin) + length
-
         # With no worker alive, every chain looks orphaned, but is only waiting for them.
         alive, most = bool(declarations.actors), UPCOMING_LIMIT + 1 if limit is None else limit
-        listed: list[tuple[int, str, Cause]] = []
-        for snapshot, chain, _ in selected:
-            if alive and declarations.orphaned(chain):
-                continue
-            try:
-                coming = occurrences.to_come(snapshot.record, chain, begin, end, now)
-                listed += islice(coming, most if per_chain is None else min(most, per_chain))
-            except NONSENSE:
-                continue
-            if limit is None and len(listed) > UPCOMING_LIMIT:
-                break
-            if len(listed) > 2 * most:
-                # Nothing later than the last of these can be among the first.
-                listed = sorted(listed, key=_WHEN_AND_NAME)[:most]
-                end = listed[-1][0]
-        listed = sorted(listed, key=_WHEN_AND_NAME)[:most]
+
+        def first(among: names.Among, end: int) -> list[tuple[int, str, Cause]]:
+            listed: list[tuple[int, str, Cause]] = []
+            for snapshot, chain, _ in names.select(store, pattern, steps=True, among=among):
+                if alive and declarations.orphaned(chain):
+                    continue
+                try:
+                    coming = occurrences.to_come(snapshot.record, chain, begin, end, now)
+                    listed += islice(coming, most if per_chain is None else min(most, per_chain))
+                except NONSENSE:
+                    continue
+                if limit is None and len(listed) > UPCOMING_LIMIT:
+                    break
+                if len(listed) > 2 * most:
+                    # Nothing later than the last of these can be among the first.
+                    listed = sorted(listed, key=_WHEN_AND_NAME)[:most]
+                    end = listed[-1][0]
+            return sorted(listed, key=_WHEN_AND_NAME)[:most]
+
+        # Any chains that fill the limit show how far ahead the index need be followed.
+        if limit and len(listed := first(lambda: overview.soonest(store, declarations.actors, limit), end)) == limit:
+            end = listed[-1][0]
+        listed = first(lambda: overview.due_by(store, end), end)
         if len(listed) > UPCOMING_LIMIT:
             raise ValueError(
                 f"That is over {UPCOMING_LIMIT:,} passes. Ask for less time or fewer chains, or give a limit."

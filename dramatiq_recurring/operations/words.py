@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import re
+from collections.abc import Collection
 from datetime import timedelta
+from typing import Any
 
+from ..declaring.payloads import SECRET_NAME
 from ..rules.health import Problem
 from ..status import ChainStatus, State
 from .overview import Crowd
@@ -15,6 +19,21 @@ _PASSWORD = re.compile(r"(?<=://)([^\s:/@]*:)\S*(?=@)|(password=)[^\s&]+", re.IG
 def masked(text: str) -> str:
     """The text without the password of any URL or connection string in it."""
     return _PASSWORD.sub(r"\1\2***", text)
+
+
+def without_secrets(stored: str, secret_args: Collection[int] = ()) -> str:
+    """JSON of state or arguments, without the values of keys that name a secret, nor those positions in `args`."""
+
+    def hide(found: dict[str, Any]) -> dict[str, Any]:
+        return {key: "***" if SECRET_NAME.search(key) else value for key, value in found.items()}
+
+    try:
+        value = json.loads(stored, object_hook=hide)
+        if secret_args:
+            value[0] = ["***" if position in secret_args else each for position, each in enumerate(value[0])]
+    except (ValueError, LookupError, TypeError):
+        return stored
+    return json.dumps(value, separators=(",", ":"))
 
 
 def roughly(duration: timedelta) -> str:

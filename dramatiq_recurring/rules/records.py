@@ -56,6 +56,8 @@ class Step(Frozen, frozen=True):
     warn_after: int = 0
     #: The name that a sequence's step had before.
     formerly: str = ""
+    #: The positions of those of its arguments whose parameters are named like secrets, so that readers hide them.
+    secrets: tuple[int, ...] = ()
 
 
 class Spec(Frozen, frozen=True):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import re
+from collections.abc import Collection
 from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import urlencode
@@ -15,8 +15,6 @@ from markupsafe import Markup
 from ..operations import describing, selection, words
 from ..rules import grid
 from ..schedules import ScheduleError, format_duration, parse_zone
-
-_SECRET_KEY = re.compile(r"pass(word|wd|phrase)|secret|(api|private).?key|(access|auth|refresh).?token", re.IGNORECASE)
 
 
 def without_passwords(value: object) -> object:
@@ -66,14 +64,10 @@ def own_clock(moment: datetime, schedule: str) -> str:
     return f"{day}{own:%H:%M} {name.rpartition('/')[2].replace('_', ' ')}"
 
 
-def pretty(stored: str) -> str:
-    """Saved state or arguments, without the values of keys that name a secret."""
-
-    def hide(found: dict[str, Any]) -> dict[str, Any]:
-        return {key: "***" if _SECRET_KEY.search(key) else value for key, value in found.items()}
-
+def pretty(stored: str, secret_args: Collection[int] = ()) -> str:
+    """Saved state or arguments, laid out and without their secrets."""
     try:
-        value = json.loads(stored, object_hook=hide)
+        value = json.loads(words.without_secrets(stored, secret_args))
     except ValueError:
         return stored
     line = json.dumps(value, ensure_ascii=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
@@ -18,7 +19,7 @@ from . import plots, survey, timeline
 from .actions import OUTCOMES
 from .formats import here
 from .shared import PATIENCE, Reading, Shared
-from .survey import Group, Item, Survey
+from .survey import Group, Item, Survey, Unlisted
 from .timeline import Timeline
 
 T = TypeVar("T")
@@ -51,17 +52,17 @@ class Pages:
         if (found := reading.value) is None:
             return self._render("reading.html", reading)
         g.now = found.at
-        items, rows = _chosen(found)
-        counts = survey.counts(items)
+        counts, rows, unlisted = _chosen(found)
         return self._render(
             "overview.html",
             reading,
             findings=findings,
-            total=len(items),
+            total=counts[survey.ALL],
+            unlisted=sum(each.size for each in unlisted),
             counts=counts,
             tags=_tags(counts),
             page=Page(rows, ROWS),
-            any_chains=bool(found.items),
+            any_chains=bool(found.items) or found.is_search,
         )
 
     def timeline(self) -> str:
@@ -71,14 +72,14 @@ class Pages:
         reading, _ = self._survey()
         if (found := reading.value) is None:
             return self._render("reading.html", reading)
-        _, rows = _chosen(found)
+        _, rows, unlisted = _chosen(found)
         page = Page(rows, LANES)
         window = window or timeline.fitting_window(page.rows)
         key = here(window=window, page=page.number)
 
         def draw() -> tuple[Timeline, float]:
             if key not in found.derived:
-                found.derived[key] = Timeline(rows, page.rows, found.at, window, self._history)
+                found.derived[key] = Timeline(rows, page.rows, found.at, window, self._history, found.read, unlisted)
             return found.derived[key], reading.began
 
         drawn = self._shared.get(key, draw, wait=reading.took < PATIENCE)
@@ -94,7 +95,7 @@ class Pages:
             windows=timeline.WINDOWS,
             slices=timeline.SLICES,
             page=page,
-            any_chains=bool(found.items),
+            any_chains=bool(found.items) or found.is_search,
         )
 
     def chain(self) -> str:
@@ -143,6 +144,11 @@ class Pages:
     def _survey(self) -> tuple[Reading[Survey], Sequence[object]]:
         """A large survey is taken seldom, but findings are cheap, so an outage still shows at once."""
         reading = self._shared.get("survey", lambda: Survey(self._control))
+        search = request.args.get("q", "")
+        if len(search) > SEARCH_LIMIT:
+            abort(400, f"The search is over the limit of {SEARCH_LIMIT} characters.")
+        if reading.value is not None and (wanted := reading.value.searcher(search)):
+            reading = self._shared.get(("search", search), lambda: Survey(self._control, wanted))
         findings = self._shared.get("findings", self._control.findings, wait=reading.took < PATIENCE)
         return replace(reading, error=reading.error or findings.error), findings.value or ()
 
@@ -165,17 +171,16 @@ class Pages:
         return render_template(template, **frame | context)
 
 
-def _chosen(found: Survey) -> tuple[list[Item], Sequence[Item | Group]]:
-    """The chains that the request's actor and search match, and the rows to list, which its state narrows too."""
+def _chosen(found: Survey) -> tuple[Counter[str], Sequence[Item | Group], list[Unlisted]]:
+    """Counts what the request's actor and search match. Its state narrows the rows, and the chains that no row has."""
     actor, search, state = (request.args.get(name, "") for name in ("actor", "q", "state"))
-    if len(search) > SEARCH_LIMIT:
-        abort(400, f"The search is over the limit of {SEARCH_LIMIT} characters.")
     if state and state not in survey.TAGS:
         abort(400, f"There is no state {state[:40]!r}. Choose from {', '.join(survey.TAGS)}.")
-    items = found.find(actor, search)
+    items, unlisted = found.find(actor, search), found.unlisted_of(actor)
+    counts = survey.counts(items, unlisted)
     if state:
-        return items, [item for item in items if state in item.tags]
-    return items, found.rows if items is found.items else items
+        return counts, [item for item in items if state in item.tags], [each for each in unlisted if state in each.tags]
+    return (counts, found.rows, []) if items is found.items else (counts, items, unlisted)
 
 
 def _tags(counts: dict[str, int]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
@@ -12,7 +13,7 @@ from zoneinfo import ZoneInfo
 from ..rules import grid
 from ..rules.units import to_timedelta
 from ..status import ChainStatus, PastPass, State
-from .survey import Group, Item, members
+from .survey import Group, Item, Unlisted
 
 SLICES = 180
 _PAST = SLICES // 3
@@ -51,7 +52,10 @@ class Lane(NamedTuple):
 
 
 class Timeline:
-    """Lanes for the rows that are `shown`, and the load of all `rows`. `history` gives a chain's passes."""
+    """Lanes for the rows that are `shown`, and the load of all `rows`. `history` gives a chain's passes.
+
+    `unlisted` are further chains for the load. `read` gives those, and a group's.
+    """
 
     def __init__(
         self,
@@ -60,6 +64,8 @@ class Timeline:
         now: datetime,
         window: str,
         history: Callable[[str], list[PastPass]],
+        read: Callable[[Sequence[Unlisted]], Iterable[ChainStatus]],
+        unlisted: Sequence[Unlisted] = (),
     ) -> None:
         self.now, self.window = now, window
         ahead, self._label_gap = WINDOWS[window]
@@ -68,9 +74,14 @@ class Timeline:
         self.start = now - (now - _EPOCH) % self.slice - _PAST * self.slice
         self.end = self.start + SLICES * self.slice
         self._load = [0] * SLICES
-        self.lanes = [self._group_lane(row) if isinstance(row, Group) else self._lane(row, history) for row in shown]
+        self.lanes = [
+            self._group_lane(row, read) if isinstance(row, Group) else self._lane(row, history) for row in shown
+        ]
         drawn = set(map(id, shown))
-        self._crowd(item.chain for item in members([row for row in rows if id(row) not in drawn]))
+        others = [row for row in rows if id(row) not in drawn]
+        groups = [row for row in others if isinstance(row, Group)]
+        self._crowd(item.chain for row in others for item in (row.items if isinstance(row, Group) else (row,)))
+        self._crowd(read([*unlisted, *(each for group in groups for each in group.unlisted)]))
         self.peak = max(self._load)
         coming = self._load[_PAST:]
         self.coming_peak = max(coming)
@@ -118,9 +129,9 @@ class Timeline:
             outcomes or "none",
         )
 
-    def _group_lane(self, group: Group) -> Lane:
+    def _group_lane(self, group: Group, read: Callable[[Sequence[Unlisted]], Iterable[ChainStatus]]) -> Lane:
         """Bars as tall as the number of its chains at work. Reading each one's history would cost too much."""
-        by_kind = self._crowd(item.chain for item in group.items)
+        by_kind = self._crowd(itertools.chain((item.chain for item in group.items), read(group.unlisted)))
         peak = max((number for slices in by_kind.values() for number in slices.values()), default=1)
         paths = {
             kind: _path(
@@ -134,9 +145,7 @@ class Timeline:
         }
         starts = [item.chain.last.started_at for item in group.items if item.chain.last and item.chain.passes > 1]
         known_from = max(self._index(min(starts)), 0) if starts else 0
-        return Lane(
-            group.name, None, len(group.items), paths, known_from, f"up to {peak:,} of its chains at work together"
-        )
+        return Lane(group.name, None, group.size, paths, known_from, f"up to {peak:,} of its chains at work together")
 
     def _crowd(self, chains: Iterable[ChainStatus]) -> defaultdict[str, Counter[int]]:
         """Add chains to the load by their latest and coming passes. Gives, by kind of mark, how many fill a slice."""

@@ -4,6 +4,7 @@ import random
 from collections import Counter
 from contextlib import suppress
 from datetime import timedelta
+from unittest.mock import patch
 
 import pytest
 import redis
@@ -49,6 +50,10 @@ def agrees(world, prefix=""):
     assert (found.total, found.unhealthy) == (len(every), sum(bool(chain.problems) for chain in every))
     assert all(chain in every for crowd in found.crowds for chain in crowd.examples)
     assert found.leases == world.control.leases()
+    coming = world.control.upcoming("100m", prefix + "*")
+    assert world.control.upcoming("100m", prefix + "*", limit=2) == coming[:2]
+    with patch.object(store.backend, "summarize", return_value=None):
+        assert world.control.upcoming("100m", prefix + "*") == coming
     return sum(store.backend.summarize(store.clock.now(), 1).counts.values())
 
 

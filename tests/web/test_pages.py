@@ -195,7 +195,7 @@ def test_the_overview_says_what_is_wrong_with_the_fleet(quick_world):
 
 def draw(world, window):
     found = Survey(world.control)
-    return timeline.Timeline(found.rows, found.rows, found.at, window, world.control.history)
+    return timeline.Timeline(found.rows, found.rows, found.at, window, world.control.history, found.read)
 
 
 def slices(path):
