@@ -180,6 +180,9 @@ class Worker(Host):
         # An interrupted body may still return as if all were well.
         if interrupter.sent and random.random() < 0.5:
             body.finished = interrupter.sent is not LeaseLost
+            if body.claim.cancelled and body.finished:
+                # An operator has ended it, and it is not retried.
+                world.unfinished.pop(body.occurrence, None)
             raise interrupter.sent
         if body.chain and random.random() < world.saving:
             body.finished = True
