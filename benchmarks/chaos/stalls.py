@@ -16,6 +16,8 @@ from .workload import LONGEST_LEASE, Workload
 DEAD_AFTER = 60
 #: The longest between two copies of an overdue successor, and a reviver's period.
 _RESENT_WITHIN = 6 + 1
+#: For a holder to record its pass, and the next in line to ask again.
+_HAND_OVER = 0.5
 _LOSES_SUCCESSORS = STOPPED | UNLINKED | {e.KILL, e.TERMINATE, e.PURGE, e.BROKER_RESTART}
 
 UNPROVEN = "a holder's death couldn't be proved, across a restart or a broken link, which costs 2 minutes each time"
@@ -115,7 +117,8 @@ class StallChecker:
 
     def _cause(self, late: Run, due: float, lease: float, faults: list[Fault], turns: list[Span]) -> tuple[str, float]:
         """Allow for one documented cost after another. Gives the last that was needed, and the seconds left over."""
-        costs = [*turns, *((start, end + lease + SLACK) for start, end in [*spans_of(faults), *self._no_worker])]
+        costs = [(start, end + lease + SLACK) for start, end in [*spans_of(faults), *self._no_worker]]
+        costs += [(start, end + _HAND_OVER) for start, end in turns]
         causes: dict[str, list[Span]] = {SEVERAL: [], UNSTARTED: [], UNPROVEN: [], UNMARKED: []}
         for hold in self._holds_in_the_way(late, due):
             for cause, (start, end) in self._costs_of(hold, lease):
