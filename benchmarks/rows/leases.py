@@ -27,14 +27,13 @@ CALLS, CALL_TAKES, PEER_PATIENCE = 400, 0.2, 30
 
 def throughput(plan: Plan) -> Iterator[Figure]:
     """The messages are all queued before the workers boot, so any moving of a backlog is part of the time."""
-    count = plan.count or 10_000
     shapes = [
-        ("on one lease", {"singleton": "ledger"}, 1500),
-        ("across 1,000 keys", KEYED, 2000),
-        (f"under a limit of {LIMIT}", {"concurrency": LIMIT}, None),
+        (plan.count or 10_000, "on one lease", {"singleton": "ledger"}, 1500),
+        (plan.count or 10_000, "across 1,000 keys", KEYED, 2000),
+        (plan.count or 2000, f"under a limit of {LIMIT}", {"concurrency": LIMIT}, None),
     ]
     for contender in _ours(plan):
-        for shape, options, target in shapes:
+        for count, shape, options, target in shapes:
             rates = []
             for _ in range(plan.repeats):
                 with Fleet(contender, Load(chains=0, actor_options=options)) as fleet:

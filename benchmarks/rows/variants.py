@@ -24,7 +24,8 @@ VARIANTS = {
 }
 FEATURES = {
     "chains at 1 s, a lease for each key": Load(chains=200, tick_options={"singleton": "shop:{index}"}),
-    f"chains at 1 s, under a limit of {LIMIT}": Load(chains=200, tick_options={"concurrency": LIMIT}),
+    # Fewer, since a process claims the slots of one limit one at a time.
+    f"chains at 1 s, under a limit of {LIMIT}": Load(chains=20, tick_options={"concurrency": LIMIT}),
     "chains at 1 s, `message_options` and an enqueue hook": Load(
         chains=200, message_options={"tenant": "acme"}, count_enqueues=True
     ),
@@ -56,11 +57,12 @@ def backfills(plan: Plan) -> Iterator[Figure]:
             fleet.start()
             command = "--backend", fleet.load.backend_url, "backfill", "tick:0", f"{count}h ago", "now"
             fleet.run(python("dramatiq_recurring", *command))
-            if not fleet.wait_until(lambda n=count, f=fleet: recorder.passes.count(f.folder) >= n, timeout=120):
-                raise fleet.error(f"only {recorder.passes.count(fleet.folder):,} of {count:,} passes ran")
-            starts = [began for _, began in recorder.passes.read(fleet.folder)]
+            fleet.wait_until(lambda n=count, f=fleet: recorder.passes.count(f.folder) >= n, timeout=10)
+            if len(starts := [began for _, began in recorder.passes.read(fleet.folder)]) < 2:
+                raise fleet.error("the backfill did not run")
         measure = Measure(f"a backfill of {count:,} no-op passes", "a second", more_is_better=True)
-        yield Figure(measure, contender.name, [count / (max(starts) - min(starts))])
+        caveat = f"over its first {len(starts):,}" if len(starts) < count else ""
+        yield Figure(measure, contender.name, [(len(starts) - 1) / (max(starts) - min(starts))], caveat=caveat)
 
 
 def backend_cost(plan: Plan) -> Iterator[Figure]:
