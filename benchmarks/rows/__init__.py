@@ -26,7 +26,7 @@ SECTIONS = {
     },
     "Scale, recovery and commands": {
         "recovery": recovery.after_a_kill,
-        "scale": scale.many_hourly_chains,
+        "scale": scale.a_million_chains,
         "cli": scale.commands_on_few_chains,
         "oneoffs": scale.one_offs,
         "operations": scale.commands_on_one_of_many,

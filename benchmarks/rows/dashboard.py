@@ -28,7 +28,7 @@ CHAINS = 100_000
 UPDATES = 2
 TABS = (
     "/",
-    "/?actor=tick&page=500",
+    "/?actor=tick",
     "/?q=tick:7",
     "/?state=scheduled",
     "/timeline?window=1h",
@@ -38,14 +38,13 @@ TABS = (
     "/leases",
     "/workers",
 )
-_PREFIX = f"Dashboard at {CHAINS:,} chains"
 
 
 def ten_tabs(plan: Plan) -> Iterator[Figure]:
     for contender in plan.among(OURS_REDIS, OURS_POSTGRES):
         runs = []
         for _ in range(plan.repeats):
-            with Fleet(contender, Load(chains=CHAINS, period=3600, backend_apart=True)) as fleet:
+            with Fleet(contender, Load(chains=plan.count or CHAINS, period=3600, backend_apart=True)) as fleet:
                 runs.append(_measure(fleet))
         for measure in runs[0]:
             yield Figure(measure, contender.name, [readings[measure] for readings in runs])
@@ -73,17 +72,17 @@ def _measure(fleet: Fleet) -> dict[Measure, float]:
         fleet.crash(fleet.worker_pids[0])
         one, ten = (_backend_share(fleet, port, tabs) for tabs in (TABS[:1], TABS))
 
-    pages = answers.seconds.values()
+    pages, prefix = answers.seconds.values(), f"Dashboard at {fleet.load.chains:,} chains"
     return {
-        Measure(f"{_PREFIX}: the slowest page's median", "ms", target=300): 1000 * max(map(statistics.median, pages)),
-        Measure(f"{_PREFIX}: the slowest answer to ten tabs", "ms", target=300): 1000 * max(map(max, pages)),
-        Measure(f"{_PREFIX}: the backend's CPU for one tab", "ms a second"): 1000 * one,
+        Measure(f"{prefix}: the slowest page's median", "ms", target=300): 1000 * max(map(statistics.median, pages)),
+        Measure(f"{prefix}: the slowest answer to ten tabs", "ms", target=300): 1000 * max(map(max, pages)),
+        Measure(f"{prefix}: the backend's CPU for one tab", "ms a second"): 1000 * one,
         # The aim is "about the same".
-        Measure(f"{_PREFIX}: the backend's CPU for ten tabs, over that for one", "times", target=1.5): ten / one,
-        Measure(f"{_PREFIX}: its own CPU for ten tabs", "ms a second"): 1000 * share,
-        Measure(f"{_PREFIX}: its resident memory", "MB"): memory,
-        Measure(f"{_PREFIX}: p99 start lateness with no tab", "ms"): alone,
-        Measure(f"{_PREFIX}: p99 start lateness with ten tabs", "ms", target=50): watched,
+        Measure(f"{prefix}: the backend's CPU for ten tabs, over that for one", "times", target=1.5): ten / one,
+        Measure(f"{prefix}: its own CPU for ten tabs", "ms a second"): 1000 * share,
+        Measure(f"{prefix}: its resident memory", "MB"): memory,
+        Measure(f"{prefix}: p99 start lateness with no tab", "ms"): alone,
+        Measure(f"{prefix}: p99 start lateness with ten tabs", "ms", target=50): watched,
     }
 
 

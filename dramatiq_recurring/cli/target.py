@@ -16,6 +16,7 @@ from dramatiq import Broker
 from ..backends import backend_for_url
 from ..backends.clock import Clock
 from ..backends.store import Store
+from ..declaring import environment
 from ..middleware import Recurring, get_recurring
 from ..operations.control import Control
 from ..schedules import parse_zone
@@ -86,7 +87,7 @@ def from_options(options: Namespace) -> Iterator[Target]:
 
 
 def _setting(given: str | None, name: str) -> str:
-    return os.environ.get(f"DRAMATIQ_RECURRING_{name}", "").strip() if given is None else given
+    return (environment.setting(name) or "") if given is None else given
 
 
 def _import_app(app: str, modules: Sequence[str]) -> Broker:

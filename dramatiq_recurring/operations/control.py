@@ -254,14 +254,17 @@ def _enabled(chain: Chain) -> bool:
     return True
 
 
+def local_user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container may run under an id that has no name.
+        return str(os.getuid())
+
+
 def _who(by: str | None) -> str:
     if by is not None:
         return _text("The name in by=", by, BY_LIMIT)
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError):  # A container may run under an id that has no name.
-        user = str(os.getuid())
-    return _text("", f"{user}@{socket.gethostname()}"[:BY_LIMIT], BY_LIMIT)
+    return _text("", f"{local_user()}@{socket.gethostname()}"[:BY_LIMIT], BY_LIMIT)
 
 
 def _text(what: str, text: object, limit: int) -> str:

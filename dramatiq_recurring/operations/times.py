@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from zoneinfo import ZoneInfo
 
 from ..schedules import parse_duration
-from ..schedules.text import tidy
+from ..schedules.text import read_iso, tidy
 
 
 def read(option: str, text: str, zone: ZoneInfo, now: Callable[[], datetime]) -> datetime:
@@ -18,7 +18,8 @@ def read(option: str, text: str, zone: ZoneInfo, now: Callable[[], datetime]) ->
     if clean.endswith(" AGO"):
         return now() - parse_duration(clean.lower().removesuffix(" ago"))
     try:
-        moment = datetime.fromisoformat(clean.replace(" UTC", "Z"))
+        if (moment := read_iso(text)) is None:
+            raise ValueError(text)
         first, second = (moment.replace(tzinfo=moment.tzinfo or zone, fold=fold) for fold in (0, 1))
         repeated = first.astimezone(UTC) < second.astimezone(UTC)
     except (ValueError, OverflowError):

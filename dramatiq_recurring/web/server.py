@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import getpass
 import logging
 import os
 import socket
@@ -15,7 +14,7 @@ from werkzeug.datastructures import WWWAuthenticate
 from werkzeug.exceptions import Forbidden, Unauthorized
 from werkzeug.wrappers import Request
 
-from ..operations.control import Control
+from ..operations.control import Control, local_user
 from .access import Access, Authorize
 from .dashboard import BODY_LIMIT, Dashboard
 
@@ -54,10 +53,7 @@ def _gate(host: str, access: Access) -> Authorize:
         return lambda request: (access, _signed_in(request, password))
     if not _is_loopback(host):
         raise ValueError(f"Other machines could reach {host!r}, so it needs a password. Set {PASSWORD_VARIABLE}.")
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError):  # A container's user may have no name.
-        user = ""
+    user = local_user()
 
     def local(request: Request) -> tuple[str, str]:
         # Any site can point a name of its own at 127.0.0.1, and then read whatever answers to that name.
