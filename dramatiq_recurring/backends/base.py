@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..errors import BackendError
+from ..rules.frozen import Frozen
 
 #: Seconds that a call may take, well inside the shortest default lease.
 TIMEOUT = 2.0
@@ -25,7 +26,7 @@ def missing_extra(extra: str) -> ImportError:
     return ImportError(f'This needs the {extra} extra. Install it with: pip install "dramatiq-recurring[{extra}]"')
 
 
-class Write(NamedTuple):
+class Write(Frozen, frozen=True):
     key: str
     #: The version that must be there now. Empty means that the key must not exist.
     expect: str

@@ -105,9 +105,11 @@ class PostgresBackend(Backend):
     def commit(self, version: str, changes: Sequence[Sequence[Write]], run: str = "") -> tuple[int, list[bool]]:
         writes = msgspec.json.encode(
             [
-                _NumberedWrite(number, key, expect, _MARKS[mark] + data, partition, attend_at, slot, entry)
+                _NumberedWrite(
+                    number, w.key, w.expect, _MARKS[w.mark] + w.data, w.partition, w.attend_at, w.slot, w.entry
+                )
                 for number, change in enumerate(changes)
-                for key, expect, data, partition, attend_at, slot, entry, mark in change
+                for w in change
             ]
         )
         try:

@@ -62,41 +62,43 @@ function commands.read(keys, partitions, bound, limit, most_bytes)
   return {found, values, run_id()}
 end
 
--- A write is {key, expected version, data, index entry, history slot, history entry}.
-function commands.commit(version, changes, run)
-  if run ~= "" and run ~= run_id() then return string.rep("0", #changes) end
-  local keys = {}
-  for _, writes in ipairs(changes) do
-    for _, write in ipairs(writes) do keys[#keys + 1] = write[1] end
+-- `flat` has each of `count` changes as its number of writes, and then these fields of each write.
+local KEY, EXPECTED, VALUE, ENTRY, SLOT, NOTE, FIELDS = 0, 1, 2, 3, 4, 5, 6
+
+function commands.commit(flat, count, run)
+  if run ~= "" and run ~= run_id() then return string.rep("0", count) end
+  local keys, starts, ends, at = {}, {}, {}, 1
+  for number = 1, count do
+    for write = at + 1, at + flat[at] * FIELDS, FIELDS do
+      keys[#keys + 1], starts[#keys + 1] = flat[write + KEY], write
+    end
+    ends[number], at = #keys, at + 1 + flat[at] * FIELDS
   end
   local first_ever = redis.call("EXISTS", records) == 0
   local stored = in_chunks("HMGET", records, keys)
-  local set, deleted, unindexed, indexed, noted, made = {}, {}, {}, {}, {}, {}
-  local position = 0
-  for number, writes in ipairs(changes) do
-    local matches, old_entries = true, {}
-    for i, write in ipairs(writes) do
-      local found, entry = header(stored[position + i])
-      matches = matches and found == write[2]
-      old_entries[i] = entry
+  local old_entries, set, deleted, unindexed, indexed, noted, made = {}, {}, {}, {}, {}, {}, {}
+  for number = 1, count do
+    local first, matches = (ends[number - 1] or 0) + 1, true
+    for i = first, ends[number] do
+      local found, entry = header(stored[i])
+      matches, old_entries[i] = matches and found == flat[starts[i] + EXPECTED], entry
     end
-    position = position + #writes
     made[number] = matches and "1" or "0"
-    if matches then
-      for i, write in ipairs(writes) do
-        local moved = write[3] == "" or old_entries[i] ~= write[4]
-        if moved and old_entries[i] ~= "" then unindexed[#unindexed + 1] = old_entries[i] end
-        if write[3] == "" then
-          deleted[#deleted + 1] = write[1]
-        else
-          set[#set + 1] = write[1]
-          set[#set + 1] = version .. "\n" .. write[4] .. "\n" .. write[3]
-          if moved then
-            indexed[#indexed + 1] = "0"
-            indexed[#indexed + 1] = write[4]
-          end
-          if write[6] ~= "" then noted[#noted + 1] = write end
+    for i = first, matches and ends[number] or 0 do
+      local write = starts[i]
+      local value, entry = flat[write + VALUE], flat[write + ENTRY]
+      local moved = value == "" or old_entries[i] ~= entry
+      if moved and old_entries[i] ~= "" then unindexed[#unindexed + 1] = old_entries[i] end
+      if value == "" then
+        deleted[#deleted + 1] = keys[i]
+      else
+        set[#set + 1] = keys[i]
+        set[#set + 1] = value
+        if moved then
+          indexed[#indexed + 1] = "0"
+          indexed[#indexed + 1] = entry
         end
+        if flat[write + NOTE] ~= "" then noted[#noted + 1] = write end
       end
     end
   end
@@ -110,7 +112,9 @@ function commands.commit(version, changes, run)
   in_chunks("ZREM", index, unindexed)
   in_chunks("ZADD", index, indexed)
   -- The records are written by now, so a history key of the wrong type must not fail the batch.
-  for _, write in ipairs(noted) do redis.pcall("HSET", history .. write[1], write[5], write[6]) end
+  for _, write in ipairs(noted) do
+    redis.pcall("HSET", history .. flat[write + KEY], flat[write + SLOT], flat[write + NOTE])
+  end
   for _, key in ipairs(deleted) do redis.call("DEL", history .. key) end
   return table.concat(made)
 end

@@ -65,14 +65,15 @@ class RedisBackend(Backend):
             self._reindex()
 
     def commit(self, version: str, changes: Sequence[Sequence[Write]], run: str = "") -> tuple[int, list[bool]]:
-        packed = [
-            [
-                (key, expect, data, f"{partition} {attend_at:018}{_MARKS[mark]}{key}", str(slot), entry)
-                for key, expect, data, partition, attend_at, slot, entry, mark in writes
-            ]
-            for writes in changes
-        ]
-        now, made = self._call("commit", version, packed, run)
+        packed: list[object] = []
+        for writes in changes:
+            packed.append(len(writes))
+            for write in writes:
+                # Lua reads every byte of each string that it makes, so the value is put together here.
+                entry = f"{write.partition} {write.attend_at:018}{_MARKS[write.mark]}{write.key}"
+                value = write.data and f"{version}\n{entry}\n{write.data}"
+                packed += write.key, write.expect, value, entry, str(write.slot), write.entry
+        now, made = self._call("commit", packed, len(changes), run)
         return now, [flag == "1" for flag in made.decode()]
 
     def scan(self, prefix: str) -> Iterator[Row]:

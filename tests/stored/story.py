@@ -15,6 +15,7 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import dramatiq
+from msgspec.structs import asdict
 
 from dramatiq_recurring import current_pass
 from dramatiq_recurring.backends import MemoryBackend
@@ -39,7 +40,7 @@ class Recorder(MemoryBackend):
         for write in (write for writes, landed in zip(changes, made, strict=True) if landed for write in writes):
             history = self.latest.pop(write.key, {}).get("history", {})
             if write.data:
-                record = write._asdict() | {"data": json.loads(write.data)}
+                record = asdict(write) | {"data": json.loads(write.data)}
                 del record["expect"], record["slot"], record["entry"]
                 entry = {str(write.slot): json.loads(write.entry)} if write.entry else {}
                 self.latest[write.key] = record | {"history": history | entry}

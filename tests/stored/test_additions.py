@@ -6,6 +6,7 @@ from datetime import timedelta
 import msgspec
 import pytest
 from dramatiq import Message
+from msgspec.structs import replace
 
 from dramatiq_recurring.backends import writes
 from dramatiq_recurring.backends.base import Write
@@ -55,10 +56,10 @@ def revived(backend):
     """The pinned backend, just after its workers died."""
     for record in PINNED["records"]:
         write = Write(expect="", **{name: value for name, value in record.items() if name != "history"})
-        write = write._replace(data=json.dumps(write.data))
+        write = replace(write, data=json.dumps(write.data))
         backend.commit("v", [[write]])
         for slot, entry in record["history"].items():
-            backend.commit("v", [[write._replace(expect="v", slot=int(slot), entry=json.dumps(entry))]])
+            backend.commit("v", [[replace(write, expect="v", slot=int(slot), entry=json.dumps(entry))]])
     with World(backend, handoff=True, start=START + timedelta(minutes=5)) as world:
         yield world
 

@@ -5,6 +5,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from dramatiq import Message
+from msgspec.structs import replace
 
 from dramatiq_recurring import current_pass
 from dramatiq_recurring.backends.base import Write
@@ -27,7 +28,7 @@ def test_records_and_messages_of_version_1_open_whole(world):
         write = Write(record["key"], "", json.dumps(record["data"]), record["lane"], record["ripe_at"])
         world.backend.commit("v", [[write]])
         for entry in record["history"]:
-            world.backend.commit("v", [[write._replace(expect="v", slot=entry["number"], entry=json.dumps(entry))]])
+            world.backend.commit("v", [[replace(write, expect="v", slot=entry["number"], entry=json.dumps(entry))]])
     world.advance("70s")
     running = world.status("ops").running
     assert (running.actor, running.done, running.total) == ("second", 3, 9)
