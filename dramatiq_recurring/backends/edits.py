@@ -17,11 +17,11 @@ class Edit:
     unreadable: tuple[str, str] | None = None
     #: Whether to read the records first. That saves a call when another process has probably written them.
     reread = False
+    #: Once the edit is done, the records as they now are.
+    seen: Sequence[Snapshot] | None = None
 
     def __init__(self, keys: Sequence[str]) -> None:
         self.keys = keys
-        #: Once the edit is done, the records as they now are.
-        self.seen: Sequence[Snapshot] | None = None
 
     def decide(self, records: list[Record], now: int) -> Sequence[Record]:
         """Give the records as they should be; those given back unchanged are not written.

@@ -90,6 +90,11 @@ class Store:
             answers[hold.worker] = "" if present else run
         return answers[hold.worker] == hold.presence
 
+    def cached(self, key: str) -> Record:
+        """The copy that this process saw last, which may be out of date. `BLANK` if it has none."""
+        copies = self._cache.get((key,))
+        return copies[0].record if copies else BLANK
+
     def read(self, keys: Iterable[str], partitions: Sequence[str] = (), limit: int = 0, age: int = 0) -> Found:
         """Those of `keys` that exist, and up to `limit` records in `partitions` that have been due for `age`."""
         found, unread = self._read_page(list(keys), partitions, limit, age)

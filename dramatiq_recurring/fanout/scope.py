@@ -25,8 +25,12 @@ class Scope(Struct, eq=False):
     progress: tuple[int, int | None] | None = None
     #: Filled by the first fan-out, so that a message with none pays nothing.
     shared: dict[str, Any] = field(default_factory=dict)
-    #: Each stops one unfinished fan-out, waits for its items in flight, and may be called twice.
-    closers: list[Callable[[], None]] = field(default_factory=list)
+
+    @property
+    def closers(self) -> list[Callable[[], None]]:
+        """Each stops one unfinished fan-out, waits for its items in flight, and may be called twice."""
+        closers: list[Callable[[], None]] = self.shared.setdefault("closers", [])
+        return closers
 
     def close(self) -> None:
         """Return only when no item of any fan-out is running."""

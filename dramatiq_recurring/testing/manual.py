@@ -200,6 +200,7 @@ class ManualWorker:
         acted = False
         while not writer.due_in() and self._attempt(writer.step):
             acted = True
+        sender.hurry()
         while sender.backlog:
             sender.step()
             acted = True

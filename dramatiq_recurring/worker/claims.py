@@ -14,6 +14,7 @@ from ..rules.records import BLANK, Hold, Record, Run
 from ..rules.units import SECOND
 from . import successors, takeover
 from .context import Context
+from .holder_writes import Finish
 from .passes import LocalPass
 
 _tickets = itertools.count(1)
@@ -31,6 +32,8 @@ class Claim(Edit):
     before: Sequence[Record] = ()
     #: The last loss of data that was known when it took them.
     emptied_at = 0
+    #: The outcome of the pass before, if it is written along with this.
+    finish: Finish | None = None
 
     def __init__(self, context: Context, local: LocalPass, lead: int, patience: int) -> None:
         # Tuples of text, unlike lists, are left alone by the garbage collector.
@@ -41,7 +44,9 @@ class Claim(Edit):
             keys += tuple(slots)
             self._sizes += (len(slots),)
         super().__init__(keys)
-        self.reread = local.message is not None or local.answer.verdict is Verdict.WAIT
+        self.reread = local.answer.verdict is Verdict.WAIT or (
+            local.message is not None and (bool(local.needs) or not successors.is_cached(context, local))
+        )
         self.local, self.ticket = local, next(_tickets)
         self._context, self._lead, self._patience = context, lead, patience
 
@@ -67,6 +72,11 @@ class Claim(Edit):
         if contested:
             self.answer, self.taken = claims.choose(records, self._sizes, local.name, self.run, now, self._patience)
         return self._take(records, now) if self.answer is claims.START else records
+
+    def was_eventful(self) -> bool:
+        """Whether it may have changed the chain, or a lease other than the chain's own."""
+        seen = self.seen or ()
+        return len(seen) != 1 or seen[0].record.chain is not self.before[0].chain
 
     def outlived_a_deletion(self) -> bool:
         """Whether a key that it found missing may have had a higher token, and been deleted, before it landed."""
@@ -128,6 +138,24 @@ class Claim(Edit):
             else leases.leave(record, local.name, now)
             for position, record in enumerate(records)
         ]
+
+
+class FinishAndClaim(Claim):
+    """Records the chain's last pass in the write that claims its next. If that can't start, it only records."""
+
+    finish: Finish
+
+    def __init__(self, context: Context, local: LocalPass, lead: int, patience: int, finish: Finish) -> None:
+        super().__init__(context, local, lead, patience)
+        self.finish = finish
+
+    def decide(self, records: list[Record], now: int) -> Sequence[Record]:
+        claimed = super().decide(self.finish.free(records.copy(), now), now)
+        if self.answer is claims.START:
+            return claimed
+        recorded = self.finish.decide(records, now)
+        self.successor, self.taken, self.before = None, (), recorded
+        return recorded
 
 
 class Withdraw(Edit):

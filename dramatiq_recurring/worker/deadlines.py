@@ -5,6 +5,9 @@ Each of the three runs on another thread, so that no hung backend or slow export
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from operator import attrgetter
+
 from .. import telemetry
 from ..backends.base import TIMEOUT
 from ..errors import LeaseLost
@@ -32,12 +35,12 @@ class Deadlines:
         self._guard_due: int | None = None
         self._asking_until = 0
 
-    def watch(self, local: LocalPass) -> None:
-        self.passes[local] = None
-        gap = leases.renewal_gap(local.hold)
+    def watch(self, claimed: Sequence[LocalPass]) -> None:
+        self.passes.update(dict.fromkeys(claimed))
+        gap = leases.renewal_gap(min([local.hold for local in claimed], key=attrgetter("ttl")))
         self._renew.set(gap)
         self._guard.set(gap)
-        self._warn.set(local.policy.warn_after)
+        self._warn.set(min([local.policy.warn_after for local in claimed]))
         if self._guard_due is None:
             self._guard_due = self._clock.monotonic() + gap
 

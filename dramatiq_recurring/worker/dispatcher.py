@@ -37,21 +37,23 @@ class Dispatcher:
         self._context, self._clock, self._alarm = context, context.clock, alarm
         self.sharing = Sharing()
         self.queue = RunQueue(Threads(context.threads, context.broker.actors), self.sharing, dropped)
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._idle = 0
         self._asked_at = self._clock.monotonic()
 
     def offer(self, local: LocalPass, *, hold_back: bool = False) -> bool:
         """False for a successor that comes too late, because the worker is stopping."""
-        with self._changed:
+        with self._lock:
             if local.wakeup is not None and self._context.stopping:
                 self.queue.dropped(local)
                 return False
-            now, had_work = self._clock.now(), self.queue.has_work()
+            now, had_work = self._clock.now(), self._idle and self.queue.has_work()
             # Only a process that is running something else can be the cause of this chain's lateness.
             self.queue.offer(local, now, hold_back=hold_back and self._idle < self._context.threads - 1)
             if local.timer is not None:
-                self._alarm.set(local.timer - now)
+                if self.queue.is_next_timer(local):
+                    self._alarm.set(local.timer - now)
             elif self._idle and local.ready and (not had_work or self.queue.threads.free <= 1):
                 self._changed.notify()
             return True
@@ -59,7 +61,7 @@ class Dispatcher:
     def take(self, timeout: float, ordinary: OrdinaryMessages) -> LocalPass | list[LocalPass] | Ordinary | None:
         """A pass to run, a batch to claim, or an ordinary message. Waits up to `timeout` seconds."""
         queue = self.queue
-        with self._changed:
+        with self._lock:
             now = self._clock.now()
             # Counted before looking, since `notify` reads the count without the lock.
             self._idle += 1
@@ -86,31 +88,31 @@ class Dispatcher:
     def notify(self) -> None:
         """An ordinary message has arrived."""
         if self._idle:
-            with self._changed:
+            with self._lock:
                 self._changed.notify()
 
     def answered(self, batch: list[LocalPass]) -> None:
-        with self._changed:
+        with self._lock:
             now = self._clock.now()
             self.queue.answered(batch, now)
             self._alarm.set(self._until_tick(now))
 
     def ended(self, work: LocalPass | str, took: int | None) -> None:
         """The thread is back from a pass, or from an ordinary message of this actor."""
-        with self._changed:
+        with self._lock:
             if isinstance(work, str):
                 self.queue.threads.release(work, took)
             else:
                 self.queue.ended(work, took)
 
     def hand_on(self, holder: LocalPass, inherit: Callable[[LocalPass], None]) -> bool:
-        with self._changed:
+        with self._lock:
             if handed := self.queue.hand_on(holder, inherit):
                 self._call_for_help(holder.actor)
             return handed
 
     def recorded(self, local: LocalPass, *, again: bool) -> None:
-        with self._changed:
+        with self._lock:
             now = self._clock.now()
             if again:
                 self.queue.offer(local, now)
@@ -119,7 +121,7 @@ class Dispatcher:
 
     def tick(self) -> tuple[int, list[LocalPass]]:
         """How long until the next tick, and the claims to give back."""
-        with self._changed:
+        with self._lock:
             now = self._clock.now()
             stale = self.queue.tick(now)
             self._wake()
@@ -127,30 +129,30 @@ class Dispatcher:
 
     def behind(self) -> set[str] | None:
         """Actors whose due work this process should leave to others. None for all, if no thread is coming free."""
-        with self._changed:
+        with self._lock:
             if self.queue.threads.free < 1 and self._clock.monotonic() - self._asked_at > SLOW:
                 return None
             return self.queue.behind(self._clock.now())
 
     def longest_lines(self) -> dict[str, int]:
-        with self._changed:
+        with self._lock:
             return self.queue.lines.longest(ROOM)
 
     def overflow(self, source: object, room: int) -> tuple[str, list[LocalPass]]:
-        with self._changed:
+        with self._lock:
             moved = self.queue.overflow(source, room, self._clock.now())
             self._wake()
             return moved
 
     def remove(self, unwanted: Callable[[LocalPass], bool]) -> list[LocalPass]:
-        with self._changed:
+        with self._lock:
             removed = self.queue.remove(unwanted, self._clock.now())
             self._wake()
             return removed
 
     def drain(self) -> tuple[list[LocalPass], list[LocalPass]]:
         """Take out the waiting successors, and the claims that haven't begun."""
-        with self._changed:
+        with self._lock:
             waiting = self.queue.remove(lambda local: local.wakeup is not None, self._clock.now())
             return waiting, self.queue.unclaim_all()
 

@@ -21,6 +21,7 @@ from .deadlines import Deadlines
 from .dispatcher import Dispatcher
 from .lifecycle import Lifecycle
 from .loops import Alarm, Loop
+from .postponed import Postponed
 from .reviver import Reviver
 from .runner import Runner
 from .sender import Sender
@@ -44,7 +45,7 @@ class Engine:
         self.deadlines = Deadlines(context, renew, guard, warn)
         self.writer = Writer(context.store, write)
         self.sender: Sender = Sender(context, self.dispatcher, self.writer, self.brokers, send)
-        self.lifecycle = Lifecycle(context, self.dispatcher, self.deadlines, self.writer, self.sender)
+        self.lifecycle = Lifecycle(context, self.dispatcher, self.deadlines, self.writer, self.sender, Postponed(tick))
         self.announcer = Announcer(context, self.dispatcher.longest_lines)
         self.reviver = Reviver(context, self.announcer, self.backlogs, self.dispatcher, self.sender)
         self.processor = Processor(context)
@@ -69,7 +70,7 @@ class Engine:
         wait, stale = self.dispatcher.tick()
         for local in stale:
             self.lifecycle.give_back(local)
-        return wait
+        return min(wait, self.lifecycle.record_postponed())
 
     def guard(self) -> int:
         wait, dead = self.deadlines.guard()
@@ -89,6 +90,7 @@ class Engine:
         """Start nothing more, and pass on what is waiting. Running passes keep their leases."""
         self.context.stopping = True
         self.lifecycle.drain()
+        self.sender.hurry()
         if self._threads and not self.context.outage.within(SECOND):
             # A message whose claim is given back must be waiting again by the time that its consumer closes.
             self.flush()

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from ..backends.store import Edit
 from ..errors import LeaseLost, PassCancelled
 from ..rules import chains, leases, outcomes
-from ..rules.outcomes import Ending
 from ..rules.records import BLANK, Chain, Outcome, Record
 from . import successors, takeover
 from .passes import LocalPass, PassState
@@ -59,7 +58,7 @@ class Renew(Edit):
         hold = self.seen[0].record.hold if self.seen and self.held and self.unreadable is None else None
         if self.seen is None or hold is None:
             return False
-        self._local.records, self._local.hold = [snapshot.record for snapshot in self.seen], hold
+        self._local.records, self._local.hold = tuple(snapshot.record for snapshot in self.seen), hold
         return True
 
     def after_write(self) -> None:
@@ -82,16 +81,26 @@ class Finish(Edit):
     recorded: Chain | None = None
     #: If not 0, nothing was recorded, and it must be tried again after this long.
     wait = 0
+    _freed = False
 
-    def __init__(
-        self, local: LocalPass, ending: Ending | None, share: float | None, then: Callable[[Finish], None]
-    ) -> None:
-        super().__init__(local.keys)
-        self.local, self.ending, self.share, self._then = local, ending, share, then
+    def __init__(self, local: LocalPass, share: float | None, then: Callable[[Finish], None]) -> None:
+        self.keys, self.local, self.ending, self.share, self._then = local.keys, local, local.ending, share, then
 
     def decide(self, records: list[Record], now: int) -> Sequence[Record]:
+        local, freed = self.local, self.free(records, now)
+        if local.run is None or not self._freed or (chain := freed[0].chain) is None:
+            return freed
+        if self.ending is None:
+            chain = replace(chains.realign(chain, now), copies=0)
+        freed[0], self.successor = successors.dispatch(local.context, local.name, freed[0], chain, now)
+        if self.share is not None and self.successor is not None:
+            freed[0] = replace(freed[0], chain=chains.unsent(chain, now, int(1000 * self.share)))
+        return freed
+
+    def free(self, records: list[Record], now: int) -> list[Record]:
+        """The records with the outcome in them and the leases free, and as yet no successor."""
         local, ending = self.local, self.ending
-        self.successor = self.recorded = None
+        self.successor, self.recorded, self._freed = None, None, False
         emptied_at = local.context.store.emptied_at
         if emptied_at and ending is not None and ending.outcome is Outcome.SUCCEEDED:
             # A worker that is stopping may not last that long, and the pass would be lost.
@@ -102,27 +111,18 @@ class Finish(Edit):
         removed = records[0] is BLANK and emptied_at < local.hold.started
         if local.interrupt is not LeaseLost and not removed:
             records = _reasserted(local, records)
-        own, freed, held_all = records[0], [], True
-        for record in records:
-            held = leases.holds(record, local.records[0].token)
-            held_all &= held
-            freed.append(replace(record, hold=None, token=local.token) if held else record)
-        hold, chain = own.hold, own.chain
-        if freed[0] is own or hold is None or chain is None:
-            return freed
-        if ending is not None:
-            if not held_all:
+        own, token = records[0], local.records[0].token
+        for position in range(1, len(records)):
+            if leases.holds(records[position], token):
+                records[position] = replace(records[position], hold=None, token=local.token)
+            elif ending is not None:
                 ending = replace(ending, outcome=Outcome.LOST)
-            self.recorded = chain = outcomes.settle(chain, local.annotated(hold), ending)
-        if local.run is None:
-            freed[0] = replace(freed[0], chain=chain)
-            return freed
-        if ending is None:
-            chain = replace(chains.realign(chain, now), copies=0)
-        freed[0], self.successor = successors.dispatch(local.context, local.name, freed[0], chain, now)
-        if self.share is not None and self.successor is not None:
-            freed[0] = replace(freed[0], chain=chains.unsent(chain, now, int(1000 * self.share)))
-        return freed
+        if own.hold is not None and leases.holds(own, token):
+            chain, self._freed = own.chain, True
+            if ending is not None and chain is not None:
+                self.recorded = chain = outcomes.settle(chain, local.annotated(own.hold), ending)
+            records[0] = replace(own, hold=None, token=local.token, chain=chain)
+        return records
 
     def after_write(self) -> None:
         self._then(self)

@@ -18,6 +18,7 @@ from dramatiq.middleware import Shutdown
 from opentelemetry import trace
 
 from .. import telemetry
+from ..backends.store import Snapshot
 from ..errors import BackendError, LeaseLost, PassCancelled
 from ..fanout.scope import current_scope
 from ..rules import chains, claims, grid, history, leases
@@ -25,13 +26,14 @@ from ..rules.outcomes import Ending
 from ..rules.records import Outcome
 from ..rules.units import MILLISECOND
 from . import successors, takeover
-from .claims import Claim, Withdraw
+from .claims import Claim, FinishAndClaim, Withdraw
 from .context import Context
 from .deadlines import Deadlines
 from .dispatcher import Dispatcher
 from .holder_writes import Finish
 from .loops import logger
 from .passes import LocalPass, PassState
+from .postponed import Postponed, next_due
 from .queue.threads import SLICE
 from .sender import Sender
 from .writer import Writer
@@ -41,64 +43,91 @@ _CROWDED_WAIT = 200 * MILLISECOND
 
 class Lifecycle:
     def __init__(
-        self, context: Context, dispatcher: Dispatcher, deadlines: Deadlines, writer: Writer, sender: Sender
+        self,
+        context: Context,
+        dispatcher: Dispatcher,
+        deadlines: Deadlines,
+        writer: Writer,
+        sender: Sender,
+        postponed: Postponed,
     ) -> None:
-        self._context, self._clock = context, context.clock
+        self._context, self._clock, self._postponed = context, context.clock, postponed
         self._dispatcher, self._deadlines, self._writer, self._sender = dispatcher, deadlines, writer, sender
 
     def claim(self, batch: Sequence[LocalPass], lead: int, patience: int) -> None:
         """Leave each pass claimed, or with the answer why not. That holds even if this raises."""
         context = self._context
-        asked = [Claim(context, local, 0 if local.wakeup is None else lead, patience) for local in batch]
-        if self._writer.crowded(claim.keys[0] for claim in asked):
+        if self._writer.crowded(local.name for local in batch):
             # Passes must not end faster than they can be recorded.
             self._clock.sleep_until(self._clock.now() + _CROWDED_WAIT)
-        context.running.update([claim.ticket for claim in asked])
+        asked: list[Claim] = []
         try:
+            for local in batch:
+                asked.append(claim := self._ask(local, lead, patience))
+                context.running.add(claim.ticket)
             if context.floor is None:
                 context.connect()
             context.store.update(asked)
         except BackendError as error:
             context.outage.failed(error)
         finally:
-            for claim in asked:
-                self._answer(claim)
+            if claimed := [claim.local for claim in asked if self._answer(claim)]:
+                self._deadlines.watch(claimed)
         for claim in asked:
             if claim.unreadable is not None:
                 context.report_unreadable(*claim.unreadable)
             elif claim.done and claim.seen is not None:
-                for before, after in zip(claim.before, claim.seen, strict=True):
-                    if takeover.has_news(before, after.record):
-                        self._sender.later(partial(takeover.report, before, after.record))
-                if retry := successors.overtaken(
-                    context, claim.keys[0], claim.before[0].chain, claim.seen[0].record.chain
-                ):
-                    self._sender.give_up(retry)
-                if claim.successor is not None:
-                    self._sender.deliver(claim.successor)
+                if claim.finish is not None:
+                    claim.finish.after_write()
+                if claim.was_eventful():
+                    self._follow(claim, claim.seen)
 
-    def _answer(self, claim: Claim) -> None:
-        local, context = claim.local, self._context
-        if not claim.done or claim.seen is None or (claim.unreadable is None and claim.outlived_a_deletion()):
+    def _ask(self, local: LocalPass, lead: int, patience: int) -> Claim:
+        if local.wakeup is None:
+            return Claim(self._context, local, 0, patience)
+        if not local.needs and (before := self._postponed.take(local.name)) is not None:
+            return FinishAndClaim(self._context, local, lead, patience, Finish(before, None, self._recorded))
+        return Claim(self._context, local, lead, patience)
+
+    def _follow(self, claim: Claim, seen: Sequence[Snapshot]) -> None:
+        """Tell of what a claim has found on its way: a lost pass, missed occurrences, or a chain that has moved on."""
+        for before, after in zip(claim.before, seen, strict=True):
+            if takeover.has_news(before, after.record):
+                self._sender.later(partial(takeover.report, before, after.record))
+        if retry := successors.overtaken(self._context, claim.keys[0], claim.before[0].chain, seen[0].record.chain):
+            self._sender.give_up(retry)
+        if claim.successor is not None:
+            self._sender.deliver(claim.successor)
+
+    def _answer(self, claim: Claim) -> bool:
+        """Gives whether the pass is now claimed."""
+        local, seen = claim.local, claim.seen
+        if claim.finish is not None and (not claim.done or claim.unreadable is not None):
+            self._writer.submit(claim.finish)
+        if not claim.done or seen is None or (local.needs and claim.unreadable is None and claim.outlived_a_deletion()):
             local.answer = claims.UNKNOWN
             if claim.taken:
-                return self._writer.submit(Withdraw(context, claim))
+                self._writer.submit(Withdraw(self._context, claim))
+                return False
         elif claim.unreadable is not None:
             local.answer = claims.DROP if local.wakeup else claims.Answer(claims.Verdict.WAIT)
         else:
             local.answer = claim.answer
-        if local.answer is not claims.START or claim.seen is None:
-            return context.running.discard(claim.ticket)
-        local.keys = [claim.keys[position] for position in claim.taken]
-        local.records = [claim.seen[position].record for position in claim.taken]
+        if local.answer is not claims.START or seen is None:
+            self._context.running.discard(claim.ticket)
+            return False
+        local.keys, local.records = (), ()
+        for position in claim.taken:
+            local.keys += (claim.keys[position],)
+            local.records += (seen[position].record,)
         record = local.records[0]
         assert record.hold is not None
-        local.context, local.hold, local.token, local.term = context, record.hold, record.token, claim.term
+        local.context, local.hold, local.token, local.term = self._context, record.hold, record.token, claim.term
         local.run, local.chain, local.interrupt, local.state = claim.run, record.chain, None, PassState.CLAIMED
         if record.chain is not None:
             local.step_state = record.chain.marks.get(local.actor, chains.NO_STATE)
             local.arguments = record.chain.spec.arguments
-        return self._deadlines.watch(local)
+        return True
 
     def begin(self, local: LocalPass) -> bool:
         """Make a claimed pass this thread's. False if its claim has gone stale, and it has been given back."""
@@ -136,7 +165,7 @@ class Lifecycle:
         """End this thread's pass. A stray interrupt on the way leaves the rest to a second call."""
         if local.state is not PassState.RUNNING:
             return
-        if local.closers:
+        if local.shared:
             local.close()
         outcome, error, now = local.outcome or Outcome.SKIPPED, local.error, self._clock.now()
         if (local.interrupt is LeaseLost and outcome is not Outcome.SUCCEEDED) or isinstance(error, Shutdown):
@@ -189,23 +218,41 @@ class Lifecycle:
 
     def offer(self, local: LocalPass) -> None:
         """Take in a successor or a message from the broker."""
-        if not self._dispatcher.offer(local) and local.wakeup is not None:
+        offered = self._dispatcher.offer(local)
+        if local.wakeup is None:
+            return
+        if not offered:
             self._writer.submit(successors.give_up(local.wakeup))
+        elif local.timer is not None and not local.needs and not successors.is_cached(self._context, local):
+            self._writer.submit(successors.look_up(local))
 
     def drain(self) -> None:
         """Pass on every successor and unstarted claim. Waiting messages go back with their consumers."""
         waiting, claimed = self._dispatcher.drain()
+        self.record_postponed()
         for local in waiting:
             assert local.wakeup is not None
             self._writer.submit(successors.give_up(local.wakeup))
         for local in claimed:
             self.give_back(local)
 
+    def record_postponed(self) -> int:
+        """Write the outcomes that have waited too long for a claim. Gives how long until another may have."""
+        wait, overdue = self._postponed.overdue(2**63 if self._context.stopping else self._clock.now())
+        for local in overdue:
+            self._writer.submit(Finish(local, None, self._recorded))
+        return wait
+
     def _finish(self, local: LocalPass, ending: Ending | None, share: float | None) -> None:
+        local.ending, local.state = ending, PassState.ENDED
         awaited = bool(local.needs) or (local.chain is not None and local.chain.spec.sequence)
-        finish = Finish(local, ending, share, self._recorded)
-        local.state = PassState.ENDED
-        self._writer.submit(finish, urgent=awaited)
+        rushed = not awaited and share is None and self._sender.keeps and self._dispatcher.queue.rushed(local)
+        if rushed and ending is not None and (due := next_due(local, ending)) is not None:
+            self._postponed.add(local)
+            if not self._dispatcher.offer(successors.after(local, due)):
+                self.record_postponed()
+        else:
+            self._writer.submit(Finish(local, share, self._recorded), urgent=awaited)
         self._deadlines.passes.pop(local, None)
 
     def _recorded(self, finish: Finish) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
@@ -19,6 +19,7 @@ from ..fanout.scope import Scope
 from ..rules import chains, claims
 from ..rules.frozen import Frozen
 from ..rules.leases import Need, Term
+from ..rules.outcomes import Ending
 from ..rules.records import CHAIN_PREFIX, Chain, Hold, Outcome, Record, Run, StepState
 from .context import Context
 
@@ -113,8 +114,8 @@ class LocalPass(Scope, kw_only=True, eq=False):
     # From its claim on.
     context: Context = _UNSET
     #: The keys that it holds, and their records as last confirmed.
-    keys: Sequence[str] = ()
-    records: Sequence[Record] = ()
+    keys: tuple[str, ...] = ()
+    records: tuple[Record, ...] = ()
     hold: Hold = _UNSET
     term: Term = _UNSET
     token: int = 0
@@ -139,6 +140,8 @@ class LocalPass(Scope, kw_only=True, eq=False):
     retry_at: int | None = None
     next_in: int | None = None
     warned: bool = False
+    #: How it ended. None if it never began.
+    ending: Ending | None = None
     #: Ends the pass, from its own thread.
     end: Callable[[LocalPass], None] | None = None
 

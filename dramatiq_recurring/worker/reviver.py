@@ -80,7 +80,8 @@ class Reviver:
 
     def _visit(self, due: Found) -> int:
         context = self._context
-        pace = context.pace if len(self._dispatcher.queue.waiting) < _CROWD else context.pace._replace(horizon=NEAR)
+        crowded = len(self._dispatcher.queue.waiting) + self._sender.spread >= _CROWD
+        pace = context.pace._replace(horizon=NEAR) if crowded else context.pace
         keys = [
             key
             for key, snapshot in due.items()

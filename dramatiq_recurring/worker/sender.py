@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import random
+import threading
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -18,12 +20,16 @@ from .context import Context
 from .dispatcher import Dispatcher
 from .loops import IDLE, Alarm
 from .passes import LocalPass
+from .queue.timers import Timers
 from .writer import Writer
 
 #: A Redis broker's consumers poll as seldom as once a second, so work due sooner than this may not arrive in time.
 NEAR = 1500 * MILLISECOND
 #: Calls that share a step, and so a connection to the app's database.
 _CALLS = 20
+#: A broker's consumer takes all that it finds, so a crowd that was sent at once would fall due in one process. Beyond
+#: this many, successors that have time to spare are sent a few at a time, over some seconds.
+_CROWD, _SPREAD, _SPREAD_STEP = 100, 10 * SECOND, 50 * MILLISECOND
 
 
 class Sender:
@@ -35,6 +41,7 @@ class Sender:
         #: Whether a successor may stay in this process. An app's own `enqueue` must see every one.
         self.keeps = context.handoff and not context.overridden
         self._successors: deque[LocalPass] = deque()
+        self._spread, self._spreading = Timers(), threading.Lock()
         self._calls: deque[Callable[[], None]] = deque()
         self._sending = False
         #: When each queue last brought a successor.
@@ -44,13 +51,23 @@ class Sender:
     def backlog(self) -> int:
         return len(self._successors) + len(self._calls) + self._sending
 
+    @property
+    def spread(self) -> int:
+        """How many successors are waiting for their time to be sent."""
+        return self._spread.size
+
     def deliver(self, local: LocalPass, after: LocalPass | None = None, *, shared: bool = False) -> None:
         """`after` is the pass before, if it ran here. A `shared` successor has been left for the revivers too."""
         if self._runs_here(local) and (shared or self._stays(local, after)):
             self._keep(local, hold_back=shared)
-        else:
+        elif len(self._successors) + self.spread < _CROWD or not self._send_later(local):
             self._successors.append(local)
             self._alarm.set()
+
+    def hurry(self) -> None:
+        """Send every successor without further delay."""
+        self._take_spread(2**63)
+        self._alarm.set()
 
     def skip(self, copy: MessageProxy | None) -> None:
         """A successor has been dropped. If it came from the broker, the app may be waiting to hear of it."""
@@ -66,6 +83,7 @@ class Sender:
 
     def step(self) -> int:
         self._sending = True
+        wait = self._take_spread(self._context.clock.now())
         batch = [self._successors.popleft() for _ in range(min(len(self._successors), BATCH))]
         try:
             if batch:
@@ -83,7 +101,25 @@ class Sender:
                 self._sending = False
                 # The app's enqueue hooks have run on this thread.
                 close_thread_connections()
-        return 0 if self._successors or self._calls else IDLE
+        return 0 if self._successors or self._calls else wait
+
+    def _send_later(self, local: LocalPass) -> bool:
+        now = self._context.clock.now()
+        spare = min(local.due - now - 2 * NEAR, _SPREAD)
+        if spare < SECOND or self._context.stopping:
+            return False
+        # Not straight away, since the rest of the crowd may still be waiting to run.
+        wait = random.randint(SECOND // 2, spare)
+        with self._spreading:
+            self._spread.set(local, now + wait - (now + wait) % _SPREAD_STEP)
+        self._alarm.set(wait)
+        return True
+
+    def _take_spread(self, now: int) -> int:
+        """Gives how long until there are more."""
+        with self._spreading:
+            self._successors += self._spread.due(now)
+            return self._spread.times[0] - now if self._spread.size else IDLE
 
     def _runs_here(self, local: LocalPass) -> bool:
         return self.keeps and self._context.consumes(local.policy.actor.queue_name)

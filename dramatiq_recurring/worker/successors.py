@@ -65,6 +65,24 @@ def of_run(context: Context, chain: Chain, run: Run, key: str) -> LocalPass | No
     return local
 
 
+def after(local: LocalPass, due: int) -> LocalPass:
+    """The successor of a pass whose outcome has yet to be written. If the chain has changed, the claim finds out."""
+    assert local.wakeup is not None
+    wakeup = replace(local.wakeup, due=due)
+    return LocalPass(policy=local.policy, name=local.name, needs=(), due=due, wakeup=wakeup, arguments=local.arguments)
+
+
+def is_cached(context: Context, local: LocalPass) -> bool:
+    """Whether this process has seen the record that the successor was sent for, or has only an older copy."""
+    chain = context.store.cached(local.name).chain
+    return chain is not None and (run := chains.upcoming(chain)) is not None and run.due == local.due
+
+
+def look_up(local: LocalPass) -> Edit:
+    """Reads its record ahead of time, so that its claim is a single call."""
+    return Apply(local.name, lambda record, _: record, reread=True)
+
+
 def overtaken(context: Context, key: str, before: Chain | None, after: Chain | None) -> LocalPass | None:
     """The retry that a claim has passed over, if the next occurrence came before any worker got to it."""
     if before is None or after is None or (run := before.run) is None or not run.attempts or run.make_up:

@@ -119,7 +119,7 @@ class Excuses:
     def _could_vouch(self, host, rollback):
         until = min(rollback.back + TO_VOUCH, self._timeline.now)
         troubled = any(t.kind is not Kind.OUTAGE and t.start < until and t.end > rollback.back for t in host.troubles)
-        another = any(rollback.back <= outage.start < until for outage in self.outages)
+        another = any(outage.start < until and outage.end > rollback.back for outage in self.outages)
         return (host.stopped is None or host.stopped > until) and not (troubled or another or rollback.unnoticed)
 
     def _forfeited(self, claim):

@@ -41,6 +41,11 @@ MIXES = {
     ),
     "limits": Mix(apps.LIMITS, _PROCESSES + _LINKS + _SERVER + "deploy deploy toggle_failures" + " send" * 8),
     "edits": Mix(apps.EDITS, _LIVES * 2 + _PROCESSES + _LINKS + _SERVER + _ORDERS),
+    "rush": Mix(
+        apps.RUSH,
+        _PROCESSES + _LINKS + _SERVER + _ORDERS + "take_snapshot roll_back deploy toggle_failures send lose_replies",
+        gaps=(0, 0.3, 1.5, 4),
+    ),
     "edits-and-rollbacks": Mix(apps.EDITS, _LIVES + _ROLLBACKS + _PROCESSES + _ORDERS + "lose_replies"),
     "limits-and-rollbacks": Mix(apps.LIMITS, _ROLLBACKS + _PROCESSES + _LINKS + "deploy" + " send" * 6),
 }

@@ -5,21 +5,17 @@ from types import SimpleNamespace
 
 def as_threading_module(timeline):
     class Condition:
-        """Greenlets switch only where they wait, so a section that doesn't needs no lock."""
+        """Greenlets switch only where they wait, so the lock is free whenever one wakes."""
 
         def __init__(self, lock=None):
-            self._sleepers = []
-
-        def __enter__(self):
-            return self
-
-        def __exit__(self, *_):
-            pass
+            self._lock, self._sleepers = lock or Lock(), []
 
         def wait(self, timeout):
             sleeper = timeline.sleeper(timeout)
             self._sleepers.append(sleeper)
+            self._lock.locked = False
             timeline.switch()
+            self._lock.locked = True
             if sleeper in self._sleepers:
                 self._sleepers.remove(sleeper)
 

@@ -7,8 +7,8 @@ import pytest
 from dramatiq_recurring.rules import claims
 from dramatiq_recurring.rules.leases import Need
 from dramatiq_recurring.rules.units import MILLISECOND, MINUTE, SECOND
-from dramatiq_recurring.worker import takeover
 from dramatiq_recurring.worker.adapter import messages
+from dramatiq_recurring.worker.claims import Claim
 from dramatiq_recurring.worker.passes import Delivery, LocalPass, PassState, Wakeup
 from dramatiq_recurring.worker.queue.run_queue import LEAD, ROOM, Ordinary, RunQueue
 from dramatiq_recurring.worker.queue.sharing import Sharing
@@ -178,7 +178,7 @@ def test_a_consumer_with_little_prefetch_moves_its_waiting_messages_sooner():
 def test_a_pass_is_claimed_early_and_never_run_early():
     process = Process(2)
     local = process.offer("sweep", due=NOW + SECOND)
-    assert process.start() is None and process.queue.wake_at(NOW) == NOW + SECOND - LEAD
+    assert process.start() is None and LEAD <= NOW + SECOND - process.queue.wake_at(NOW) < 1.5 * LEAD
     process.now += SECOND - LEAD
     assert process.start() is None and local.state is PassState.CLAIMED
     process.now += LEAD
@@ -221,7 +221,7 @@ def test_only_the_lease_that_overflows_has_its_messages_moved():
     assert set(process.queue.waiting.values()) == {*few, many[0]}
 
 
-@pytest.mark.parametrize(("module", "name"), [(takeover, "has_news"), (messages, "apply_policy")])
+@pytest.mark.parametrize(("module", "name"), [(Claim, "was_eventful"), (messages, "apply_policy")])
 def test_an_exception_between_a_claim_and_its_passes_stops_no_chain(world, monkeypatch, module, name):
     app, ran, faults = world.app(), [], [RuntimeError("unexpected")]
     for number in range(5):

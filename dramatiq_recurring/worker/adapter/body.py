@@ -100,7 +100,7 @@ def _run(local: LocalPass, body: Callable[..., Any], args: tuple[Any, ...], kwar
         if attached is not None:
             otel_context.detach(attached)
         running_pass.reset(token)
-        if local.closers:
+        if local.shared:
             local.close()
         if local.trace:
             local.span_ends = time.time_ns()

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import dramatiq.worker
-from dramatiq import Broker, Middleware
+from dramatiq import Broker, Message, Middleware
 from dramatiq.broker import MessageProxy
 
 from ... import telemetry
@@ -15,20 +15,17 @@ from ..passes import Delivery, LocalPass
 from . import body, enqueueing, messages
 
 
-class _Field:
-    def __init__(self, name: str) -> None:
-        self._name = name
+class _Fields:
+    """Copies a message's fields to its proxy whenever the message is set. Reading `_message` doesn't come here."""
 
-    def __get__(self, proxy: MessageProxy, owner: type) -> Any:
-        return getattr(proxy._message, self._name)
+    def __set__(self, proxy: MessageProxy, message: Message[Any]) -> None:
+        proxy.__dict__.update(message.__dict__, _message=message)
 
 
 class _Proxy(MessageProxy):
     """Dramatiq's finds each field only after a failed look-up, and middleware reads some twenty for each message."""
 
-
-for _name in ("options", "actor_name", "queue_name", "args", "kwargs", "message_id"):
-    setattr(_Proxy, _name, _Field(_name))
+    _message: Any = _Fields()
 
 
 class Processor:

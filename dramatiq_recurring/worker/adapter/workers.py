@@ -109,7 +109,7 @@ class Workers:
             if scope.run is None and isinstance(exception, LeaseLost) and not retries.installed(broker):
                 # We cut it short, so it must not be acknowledged as though it had been done.
                 message.fail()
-        elif scope is not None and scope.closers:
+        elif scope is not None and scope.shared:
             scope.close()
 
     def skipped(self, message: MessageProxy) -> None:

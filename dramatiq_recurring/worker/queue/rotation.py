@@ -19,8 +19,15 @@ class Rotation:
     def add(self, local: LocalPass) -> None:
         if local.priority not in self._levels:
             self._levels = dict(sorted([*self._levels.items(), (local.priority, OrderedDict())]))
-        heappush(self._levels[local.priority].setdefault(local.actor, []), (local.due, local.number, local))
+        level = self._levels[local.priority]
+        if local.actor not in level:
+            level[local.actor] = []
+        heappush(level[local.actor], (local.due, local.number, local))
         self.size += 1
+
+    def count(self, like: LocalPass) -> int:
+        """How many passes there are of the same actor."""
+        return len(self._levels[like.priority].get(like.actor, ())) if like.priority in self._levels else 0
 
     def first(self, allowed: Callable[[LocalPass, int], bool], now: int) -> LocalPass | None:
         """The next pass of the first actor whose next pass is `allowed`."""

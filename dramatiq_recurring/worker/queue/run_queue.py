@@ -22,6 +22,8 @@ from .timers import Timers
 
 #: Covers a batch's round trip to a backend in the same region.
 LEAD = 30 * MILLISECOND
+#: Early claims are made up to this much earlier still, so that passes which fall due close together share one.
+_GATHER = LEAD // 2
 #: Instant passes are claimed ahead of free threads, since a call costs as much as several of them: up to this many,
 #: and this much work, which is as long as another actor then waits.
 _BATCH, _BATCH_WORK = 250, SLOW // 5
@@ -71,7 +73,7 @@ class RunQueue:
             return False
         local.queued = True
         # A shared lease would stand idle meanwhile, and a claim that dies unstarted must be one that is made up.
-        at = local.due if local.needs or not local.policy.make_up else local.due - LEAD
+        at = local.due if local.needs or not local.policy.make_up else local.due - LEAD - local.due % _GATHER
         if local.wakeup is not None:
             self.threads.expect(local.actor, local.due)
             if hold_back and at < now + HOLD_BACK // 2 and self._sharing.hold_back(now):
@@ -127,7 +129,7 @@ class RunQueue:
 
     def tick(self, now: int) -> list[LocalPass]:
         """Move on whatever has fallen due. Gives the claims that found no thread in time, to be given back."""
-        for local in self._timers.due(now, LEAD // 2):
+        for local in self._timers.due(now):
             self._join(local, now)
         self._release_early(now)
         return self._unclaim(lambda local, _: local.hold.started + SLOW <= now)
@@ -148,7 +150,7 @@ class RunQueue:
     def next(self, now: int, messages: Iterable[Ordinary]) -> LocalPass | list[LocalPass] | Ordinary | None:
         """What the thread that asks should do: run this pass, claim these, run one of `messages`, or rest."""
         threads = self.threads
-        if self._early.heap and self._early.heap[0][0] <= now:
+        if self._early.times and self._early.times[0] <= now:
             self._release_early(now)
         local = self._claimed.first(self._may_start, now) if self._claimed.size else None
         if local is None and self._ready.size and not self._claiming and now >= self._claim_after:
@@ -175,13 +177,19 @@ class RunQueue:
         return bool(self._claimed.size or (self._ready.size and not self._claiming))
 
     def early(self) -> tuple[int, int | None]:
-        """About how many claims are waiting for their time, and the first such time."""
-        heap = self._early.heap
-        return len(heap), heap[0][0] if heap else None
+        """How many claims are waiting for their time, and the first such time."""
+        return self._early.size, self._early.times[0] if self._early.size else None
+
+    def rushed(self, local: LocalPass) -> bool:
+        """Whether this pass's actor has more due than can be claimed at once."""
+        return self._ready.count(local) >= _BATCH
+
+    def is_next_timer(self, local: LocalPass) -> bool:
+        return local.timer == self._timers.times[0]
 
     def wake_at(self, now: int) -> int | None:
         """When `tick` next has something to do, other than for early claims."""
-        times = [self._timers.heap[0][0]] if self._timers.heap else []
+        times = self._timers.times[:1]
         if self._claimed.size:
             times.append(min(local.hold.started for local in self._claimed.heads()) + SLOW)
         if self._claim_after > now:
@@ -231,7 +239,7 @@ class RunQueue:
     def _pick(self, now: int) -> list[LocalPass]:
         """A pass for each thread that may be had, and beyond that only those that will free their thread at once."""
         batch: list[LocalPass] = []
-        work, room = _BATCH_WORK, min(_BATCH, 2 * _BATCH - len(self._early.heap))
+        work, room = _BATCH_WORK, min(_BATCH, 2 * _BATCH - self._early.size)
         while (len(batch) < room or not batch) and (local := self._ready.first(self._may_start, now)) is not None:
             # A claim that dies unstarted counts as a lost pass, which must then be one that is made up.
             cost = self.threads.cost(local.actor) if local.policy.make_up or local.wakeup is None else SLICE

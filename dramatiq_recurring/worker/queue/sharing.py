@@ -30,8 +30,11 @@ class Sharing:
 
     def share(self, took: int, now: int, since_due: int, period: int | None) -> float | None:
         """The load to offer a successor at, or None to keep it. Its pass ended `since_due` after it could begin."""
-        self._add(min(took, SECOND) / _LATELY, now)
-        self._owed += min(took / _WORK_PER_SHARE, 1 / 2) * min(self._load, 1) if took > MILLISECOND else 0
+        if took > MILLISECOND:
+            self._add(min(took, SECOND) / _LATELY, now)
+            self._owed += min(took / _WORK_PER_SHARE, 1 / 2) * min(self._load, 1)
+        else:
+            self._add(took / _LATELY, now)
         if period:
             self._owed += min((since_due / period) ** 2, 1 / 2)
         if self._owed < 1:
@@ -46,7 +49,9 @@ class Sharing:
         return taken
 
     def _add(self, load: float, now: int) -> None:
-        self._load, self._loaded_at = self.load(now) + load, now
+        if abs(now - self._loaded_at) > MILLISECOND:
+            self._load, self._loaded_at = self.load(now), now
+        self._load += load
 
     def hold_back(self, now: int) -> bool:
         """That makes a pass later still, so it is done seldom unless other processes are taking them."""

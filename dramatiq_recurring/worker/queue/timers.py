@@ -11,29 +11,33 @@ class Timers:
     """A pass is on one timer at most. Setting another, or cancelling it, leaves a dead entry that is skipped."""
 
     def __init__(self) -> None:
-        self.heap: list[tuple[int, int, LocalPass]] = []
+        #: A heap of the times that are set.
+        self.times: list[int] = []
+        self._passes: dict[int, list[LocalPass]] = {}
+        #: Counts dead entries too.
+        self.size = 0
 
     def set(self, local: LocalPass, at: int) -> None:
-        if local.timer != at:
-            local.timer = at
-            heappush(self.heap, (at, local.number, local))
+        if local.timer == at:
+            return
+        local.timer = at
+        self.size += 1
+        if at in self._passes:
+            self._passes[at].append(local)
+        else:
+            self._passes[at] = [local]
+            heappush(self.times, at)
 
     def cancel(self, local: LocalPass) -> None:
         local.timer = None
 
-    def due(self, now: int, gather: int = 0) -> list[LocalPass]:
-        """Those whose time has come. If there are any, those within `gather` that are set ahead of time come along."""
-        heap, due, later = self.heap, [], []
-        if heap and heap[0][0] <= now:
-            while heap and heap[0][0] <= now + gather:
-                at, _, local = entry = heappop(heap)
-                if local.timer != at:
-                    continue
-                if at <= now or at < local.due:
+    def due(self, now: int) -> list[LocalPass]:
+        times, due = self.times, []
+        while times and times[0] <= now:
+            passes = self._passes.pop(at := heappop(times))
+            self.size -= len(passes)
+            for local in passes:
+                if local.timer == at:
                     local.timer = None
                     due.append(local)
-                else:
-                    later.append(entry)
-            for entry in later:
-                heappush(heap, entry)
         return due

@@ -1,0 +1,69 @@
+"""Outcomes that wait to be written along with their chain's next claim.
+
+That halves a fast chain's writes, but a kill then repeats a second's passes rather than the last few. So it is done
+only by a process that is falling behind with instant passes, and would otherwise come to miss occurrences.
+"""
+
+from __future__ import annotations
+
+import threading
+from itertools import takewhile
+
+from ..rules import grid, leases
+from ..rules.outcomes import Ending
+from ..rules.records import Outcome
+from ..rules.units import MILLISECOND
+from .loops import IDLE, Alarm
+from .passes import LocalPass
+from .sender import NEAR
+
+#: Beside a pass that takes longer than this, a write is too small a cost to be worth saving.
+_INSTANT = MILLISECOND
+
+
+def next_due(local: LocalPass, ending: Ending) -> int | None:
+    """When the chain is next due, if this pass's outcome may wait for that."""
+    chain, run, until = local.chain, local.run, ending.ended + NEAR
+    if ending.outcome is not Outcome.SUCCEEDED or ending.ended - ending.started > _INSTANT:
+        return None
+    if chain is None or run is None or run is not chain.run or ending.next_in is not None:
+        return None
+    # An ended pass is not renewed.
+    if until + NEAR > leases.trusted_until(local.hold):
+        return None
+    due = grid.following(chain, run, ending.ended)
+    return due if due is not None and due < until else None
+
+
+class Postponed:
+    """`alarm` is that of the step which calls `overdue`."""
+
+    def __init__(self, alarm: Alarm) -> None:
+        self._alarm, self._lock = alarm, threading.Lock()
+        #: By key, oldest first.
+        self._passes: dict[str, LocalPass] = {}
+
+    def add(self, local: LocalPass) -> None:
+        with self._lock:
+            if not self._passes:
+                self._alarm.set(NEAR)
+            self._passes[local.name] = local
+
+    def take(self, key: str) -> LocalPass | None:
+        if key not in self._passes:
+            return None
+        with self._lock:
+            return self._passes.pop(key, None)
+
+    def overdue(self, now: int) -> tuple[int, list[LocalPass]]:
+        """Take out those whose claim hasn't come in time, and give how long until the next may be."""
+        with self._lock:
+            late = list(takewhile(lambda local: _deadline(local) <= now, self._passes.values()))
+            for local in late:
+                del self._passes[local.name]
+            return next((_deadline(local) - now for local in self._passes.values()), IDLE), late
+
+
+def _deadline(local: LocalPass) -> int:
+    assert local.ending is not None
+    return local.ending.ended + NEAR

@@ -1,0 +1,113 @@
+"""Hundreds of passes that fall due together."""
+
+from collections import Counter
+
+import pytest
+
+from dramatiq_recurring import current_pass
+from dramatiq_recurring.rules.records import Outcome, chain_key
+from dramatiq_recurring.rules.units import SECOND
+from tests.world import World
+
+TENANTS = 800
+
+
+@pytest.fixture
+def world(backend):
+    with World(backend, handoff=True) as world:
+        yield world
+
+
+def boot_crowd(world, schedule, tenants=TENANTS, app=None):
+    """Gives the worker, and the times at which each tenant's passes were scheduled."""
+    app, ran = app or world.app(), {str(tenant): [] for tenant in range(tenants)}
+
+    @app.actor
+    def poll(tenant):
+        ran[tenant].append((current_pass().scheduled_at - world.start).total_seconds())
+
+    worker = world.boot(app)
+    app.recurring.schedule_many(poll, {tenant: {"schedule": schedule, "args": [tenant]} for tenant in ran})
+    return worker, ran
+
+
+def count_writes(backend, monkeypatch):
+    writes, commit = Counter(), backend.commit
+
+    def counted(version, changes, run=""):
+        writes.update(write.key for change in changes for write in change if write.key.startswith("chain:"))
+        return commit(version, changes, run)
+
+    monkeypatch.setattr(backend, "commit", counted)
+    return writes
+
+
+def unrecorded(world):
+    return [status.name for status in world.control.status() if status.state == "running"]
+
+
+def test_a_process_in_a_rush_records_passes_with_their_next_claims(world, monkeypatch):
+    _, ran = boot_crowd(world, "every 1s")
+    writes = count_writes(world.backend, monkeypatch)
+    world.advance("500ms")
+    postponed = unrecorded(world)
+    world.advance("1s")
+    assert len(postponed) >= TENANTS / 2 and not unrecorded(world)
+    assert {writes[chain_key(name)] for name in postponed} == {max(writes.values()) - 1}
+    assert all(times == [0, 1] for times in ran.values())
+    assert all(world.outcomes(name) == [Outcome.SUCCEEDED] * 2 for name in postponed[::20])
+
+
+def test_a_pause_stops_a_chain_whose_outcome_is_waiting_for_its_next_claim(quick_world):
+    _, ran = boot_crowd(quick_world, "every 1s")
+    quick_world.advance("500ms")
+    name = unrecorded(quick_world)[0]
+    quick_world.control.pause(name)
+    quick_world.advance("1s")
+    assert ran[name.removeprefix("poll:")] == [0]
+    assert quick_world.outcomes(name) == [Outcome.SUCCEEDED] and quick_world.status(name).state == "paused"
+
+
+def test_a_worker_that_stops_writes_the_outcomes_that_were_waiting(quick_world):
+    worker, _ = boot_crowd(quick_world, "every 1s")
+    quick_world.advance("500ms")
+    postponed = unrecorded(quick_world)
+    quick_world.stop(worker)
+    assert postponed and all(quick_world.outcomes(name) == [Outcome.SUCCEEDED] for name in postponed)
+
+
+def test_an_outcome_is_written_alone_if_no_thread_comes_free_for_its_claim(quick_world):
+    app, waiting = quick_world.app(), []
+
+    @app.actor
+    def hog():
+        for _ in range(2):
+            waiting.append(len(unrecorded(quick_world)))
+            quick_world.advance("1100ms")
+
+    boot_crowd(quick_world, "every 1s", app=app)
+    quick_world.advance("500ms")
+    hog.send()
+    quick_world.advance("1ms")
+    assert waiting[0] >= TENANTS / 2 and waiting[1] == 0
+
+
+@pytest.mark.parametrize("schedule, tenants", [("every 1s", 200), ("every 5s", TENANTS)])
+def test_outcomes_are_written_at_once_for_fewer_or_slower_chains(quick_world, schedule, tenants):
+    _, ran = boot_crowd(quick_world, schedule, tenants)
+    quick_world.advance("1500ms")
+    assert all(ran.values()) and not unrecorded(quick_world)
+
+
+def test_a_crowds_successors_reach_the_broker_a_few_at_a_time_and_all_in_time(quick_world, monkeypatch):
+    worker, ran = boot_crowd(quick_world, "every 30s")
+    sender, clock, batches = worker.engine.sender, quick_world.clock, []
+    monkeypatch.setattr(sender, "hurry", lambda: None)
+    monkeypatch.setattr(worker.engine.brokers, "send_successors", lambda batch: batches.append(len(batch)))
+    quick_world.advance("1ms")
+    assert all(ran.values())
+    until = clock.source.instant + 10 * SECOND
+    while clock.source.instant < until:
+        clock.source.instant += SECOND // 10
+        sender.step()
+    assert sum(batches) == TENANTS and max(batches) <= TENANTS / 4
