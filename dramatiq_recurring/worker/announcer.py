@@ -13,7 +13,6 @@ from ..backends.findings import known_findings, read_manifests
 from ..backends.store import BATCH, Apply, Edit, Store
 from ..backends.writes import PAUSES, PROCESSES, partition
 from ..declaring.catalog import Plan
-from ..declaring.upkeep import Upkeep
 from ..errors import BackendError
 from ..rules import chains, fleet, records
 from ..rules.fleet_records import PROCESS_PREFIX, SERVER_KEY, Fleet, Manifest, Process, Server
@@ -22,6 +21,7 @@ from ..rules.units import MINUTE, SECOND
 from . import takeover
 from .context import Context
 from .loops import logger
+from .upkeep import Upkeep
 
 #: How often declared chains are read again though nothing seems to have changed, and while one waits for its old name.
 _RECHECK, _RECHECK_RENAME = 30 * SECOND, 5 * SECOND

@@ -74,8 +74,8 @@ def new_app(world, folder, log, during_sync=lambda: None):
     app = world.app(config=folder / "jobs.toml")
     app.broker.add_middleware(Hooked())
 
-    def actor(name, body=lambda *args: None, **options):
-        def run(shop=None):
+    def actor(name, body=lambda: None, **options):
+        def run(shop=None, api_key=None):
             log.append((name, shop, current_pass().state))
             body()
 
@@ -99,19 +99,18 @@ def new_app(world, folder, log, during_sync=lambda: None):
 
 def tell(folder):
     """Gives what a file pins: the last `records`, `earlier` ones that show what those don't, and `messages`."""
-    backend, sent, told = Recorder(), [], {}
+    backend, sent, records = Recorder(), [], []
 
     def die():
         """The second worker's messages wait for this pass's lease: first in its process, then in a holding queue."""
-        if hold and not told:
-            told["records"] = None
+        if current_pass().chain == "sync:acme" and not records:
             world.boot(new_app(world, folder, []))
             current_pass().progress(3, 9)
             for count in (2, 40):
                 for _ in range(count):
                     app.broker.get_actor("sync").send("acme")
                 world.advance("4s")
-            told["records"] = list(backend.latest.values())
+            records.extend(backend.latest.values())
 
     def put(queue, data, put=Queue.put):
         if isinstance(data, bytes):
@@ -125,54 +124,60 @@ def tell(folder):
         world.advance("20s")
 
         app = new_app(world, folder, [], die)
-        hold, recurring = False, app.recurring
         world.boot(app)
         world.advance("10s")
-        backend.restart(backend.snapshot())
-        world.advance("5s")
-        saved = backend.snapshot()
-        recurring.pause("nightly", "moving house", by="ops")
-        world.advance("5s")
-        backend.restart(saved)
-        world.advance("3m")
-
-        recurring.schedule("export", "every 1d", key="daily")
-        recurring.schedule("slow", "every 1s")
-        recurring.schedule("sync", START + timedelta(seconds=1), key="once", args=["idle"])
-        world.advance("30s")
-        recurring.unschedule("slow")
-        bounds = {"starts_at": START + timedelta(minutes=10), "ends_at": START + timedelta(minutes=12)}
-        options = {"max_lateness": "1m", "history_limit": 5, "message_options": {"tag": "blue"}, **bounds}
-        recurring.schedule("tenant", "every 1m", key="acme co", args=["acme"], **options)
-        recurring.schedule("tenant", "0 * * * *", key="held", args=["held"], paused=True)
-        recurring.schedule("tenant", "every 5s", key="limited", concurrency=3, concurrency_key="api")
-        dramatiq.set_encoder(Sets())
-        try:
-            recurring.schedule("tenant", START + timedelta(minutes=10), key="encoded", args=[{7}])
-        finally:
-            dramatiq.set_encoder(dramatiq.JSONEncoder())
-
-        recurring.backfill("tenant:held", START - timedelta(hours=5), START - timedelta(hours=4), by="ops")
-        recurring.reschedule("summary", "daily 05:00", by="ops")
-        recurring.trigger("summary", by="ops")
-        recurring.trigger("reports", at=START - timedelta(hours=1), by="ops")
-        recurring.backfill("reports", START - timedelta(hours=2), START, by="ops")
-        world.advance("10s")
-        recurring.resume("tenant:held", by="ops")
-        recurring.backfill("tenant:held", START - timedelta(hours=3), START, by="ops")
-        recurring.pause("tenant:held", "unpaid", by="ops")
-        run_time_tallies(recurring.store)
-
-        hold = True
-        recurring.schedule("sync", "every 1h", key="acme", args=["acme"])
+        for chapter in (_go_back_in_time, _make_chains, _operate):
+            chapter(world, app.recurring)
+        run_time_tallies(app.recurring.store)
+        app.recurring.schedule("sync", "every 1h", key="acme", args=["acme"])
         world.advance()
 
-    records = told["records"]
     earlier = _enough(backend.firsts.values(), of_record, set().union(*map(of_record, records)))
     text = json.dumps({"records": records, "earlier": earlier, "messages": _enough(sent, of_message, set())})
     return json.loads(
         text.replace(f"{socket.gethostname()}:{os.getpid()}:", "worker-1:100:").replace(str(ROOT), "/app")
     )
+
+
+def _go_back_in_time(world, recurring):
+    backend = world.backend
+    backend.restart(backend.snapshot())
+    world.advance("5s")
+    saved = backend.snapshot()
+    recurring.pause("nightly", "moving house", by="ops")
+    world.advance("5s")
+    backend.restart(saved)
+    world.advance("3m")
+
+
+def _make_chains(world, recurring):
+    recurring.schedule("export", "every 1d", key="daily")
+    recurring.schedule("slow", "every 1s")
+    recurring.schedule("sync", START + timedelta(seconds=1), key="once", args=["idle"])
+    world.advance("30s")
+    recurring.unschedule("slow")
+    bounds = {"starts_at": START + timedelta(minutes=10), "ends_at": START + timedelta(minutes=12)}
+    options = {"max_lateness": "1m", "history_limit": 5, "message_options": {"tag": "blue"}, **bounds}
+    recurring.schedule("tenant", "every 1m", key="acme co", args=["acme", "hidden"], **options)
+    recurring.schedule("tenant", "0 * * * *", key="held", args=["held"], paused=True)
+    recurring.schedule("tenant", "every 5s", key="limited", concurrency=3, concurrency_key="api")
+    dramatiq.set_encoder(Sets())
+    try:
+        recurring.schedule("tenant", START + timedelta(minutes=10), key="encoded", args=[{7}])
+    finally:
+        dramatiq.set_encoder(dramatiq.JSONEncoder())
+
+
+def _operate(world, recurring):
+    recurring.backfill("tenant:held", START - timedelta(hours=5), START - timedelta(hours=4), by="ops")
+    recurring.reschedule("summary", "daily 05:00", by="ops")
+    recurring.trigger("summary", by="ops")
+    recurring.trigger("reports", at=START - timedelta(hours=1), by="ops")
+    recurring.backfill("reports", START - timedelta(hours=2), START, by="ops")
+    world.advance("10s")
+    recurring.resume("tenant:held", by="ops")
+    recurring.backfill("tenant:held", START - timedelta(hours=3), START, by="ops")
+    recurring.pause("tenant:held", "unpaid", by="ops")
 
 
 def _enough(items, features, shown):

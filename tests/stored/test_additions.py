@@ -1,17 +1,20 @@
 """What has joined format version 1 since the first release is pinned in stored_v1_additions.json, and still opens."""
 
 import json
+from contextlib import closing
 from datetime import timedelta
 
 import msgspec
 import pytest
+import redis
 from dramatiq import Message
 from msgspec.structs import replace
 
-from dramatiq_recurring.backends import writes
+from dramatiq_recurring.backends import backend_for_url, writes
 from dramatiq_recurring.backends.base import Write
 from dramatiq_recurring.rules import encoding, fleet_records, leases, records
 from tests import first_release
+from tests.backends.kit import sql
 from tests.fleet import ROOT
 from tests.world import START, World
 
@@ -42,13 +45,26 @@ def test_every_new_field_key_and_partition_is_pinned():
     never_stored = {"Chain.inherited"}
     names = {name: value for module in (records, fleet_records, leases) for name, value in vars(module).items()}
     keys = {f"key {value.rstrip(':')}" for name, value in names.items() if name.endswith(("_KEY", "_PREFIX"))}
-    partitions = {f"partition {value}" for name, value in vars(writes).items() if name.isupper() and name not in names}
+    constants = [value for name, value in vars(writes).items() if name.isupper() and name not in names]
+    partitions = {f"partition {value.rstrip(':')}" for value in constants if isinstance(value, str)}
     wanted = (features.every_field() | keys | partitions) - released - never_stored - {"key lease"}
-    assert not wanted - shown(PINNED), ADVICE
+    assert sorted(wanted - shown(PINNED)) == [], ADVICE
 
 
 def test_workers_store_and_send_nothing_that_is_not_pinned(tmp_path):
-    assert not shown(story.tell(tmp_path)) - shown(PINNED), ADVICE
+    assert sorted(shown(story.tell(tmp_path)) - shown(PINNED)) == [], ADVICE
+
+
+def test_servers_keep_the_marks_where_a_later_release_will_look(redis_server, postgres_server, namespace):
+    for server in (redis_server, postgres_server):
+        with closing(backend_for_url(server.url, namespace)) as backend:
+            backend.commit("v", [[Write(f"k{mark}", "", "{}", "p", 7, mark=mark)] for mark in range(4)])
+    with redis.Redis.from_url(redis_server.url, decode_responses=True) as client:
+        entries = [f"p {7:018}{letter}k{mark}" for mark, letter in enumerate(" abc")]
+        assert client.zrange(f"{namespace}:recurring:index", 0, -1) == ["!", *entries]
+        assert client.hgetall(f"{namespace}:recurring:records") == {each[-2:]: f"v\n{each}\n{{}}" for each in entries}
+    query = f"SELECT data FROM dramatiq_recurring_records WHERE namespace = '{namespace}' ORDER BY key"
+    assert sql(postgres_server.url, query) == [("{}",), (" {}",), ("\t{}",), ("\n{}",)]
 
 
 @pytest.fixture

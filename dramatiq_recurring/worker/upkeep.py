@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from ..backends.store import BATCH, Apply, Edit, Store
+from ..declaring.catalog import Plan
 from ..rules import chains, history, leases, outcomes, renames
 from ..rules.fleet import Declarations
 from ..rules.records import BACKFILLS_KEY, BLANK, CHAIN_PREFIX, Chain, Record, Spec, chain_key, escape
 from ..rules.units import SECOND
-from .catalog import Plan
 
 _BACKFILLS_EVERY = 30 * SECOND
 
