@@ -107,7 +107,7 @@ class Dispatcher:
 
     def hand_on(self, holder: LocalPass, inherit: Callable[[LocalPass], None]) -> bool:
         with self._lock:
-            if handed := self.queue.hand_on(holder, inherit):
+            if handed := self.queue.hand_on(holder, inherit, self._clock.now()):
                 self._call_for_help(holder.actor)
             return handed
 

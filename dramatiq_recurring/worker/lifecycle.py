@@ -245,7 +245,8 @@ class Lifecycle:
 
     def _finish(self, local: LocalPass, ending: Ending | None, share: float | None) -> None:
         local.ending, local.state = ending, PassState.ENDED
-        awaited = bool(local.needs) or (local.chain is not None and local.chain.spec.sequence)
+        chain = local.chain
+        awaited = bool(local.needs) or (chain is not None and (chain.spec.sequence or chains.backfilling(chain)))
         rushed = not awaited and share is None and self._sender.keeps and self._dispatcher.queue.rushed(local)
         if rushed and ending is not None and (due := next_due(local, ending)) is not None:
             self._postponed.add(local)

@@ -254,11 +254,12 @@ def test_an_overflowing_lease_moves_each_message_once_and_holds_up_no_other(worl
         assert [number for _, number in ran[2:]] == list(range(100))
 
 
-def test_a_run_of_brief_messages_shares_a_claim_and_each_has_a_higher_token(quick_world, monkeypatch):
+@pytest.mark.parametrize("lease", [{"singleton": True}, {"concurrency": 8}], ids=["singleton", "limit"])
+def test_a_run_of_brief_messages_shares_a_claim_and_each_has_a_higher_token(quick_world, monkeypatch, lease):
     world, tokens, commits = quick_world, [], []
     app = world.app()
 
-    @app.actor(singleton=True)
+    @app.actor(**lease)
     def job():
         tokens.append(current_pass().token)
         world.advance("1ms")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 
+from ...rules import claims
 from ..passes import LocalPass
 
 
@@ -85,15 +86,13 @@ class Lines:
                     return following
         return None
 
-    def take_heir(self, holder: LocalPass) -> LocalPass | None:
-        """Remove the next in line, if it is a message of the same actor for the same one lease."""
+    def heir(self, holder: LocalPass) -> LocalPass | None:
+        """The next in line, if it is a message of the same actor for the same one lease."""
         line = self._lines[holder.needs[0].key]
-        heir = next(iter(line.messages.values()), None)
-        if heir is None or line.first or line.chains or (heir.policy, heir.needs) != (holder.policy, holder.needs[:1]):
+        heir = line.first or next(iter(line.messages.values()), None)
+        if heir is None or line.chains or heir.wakeup or (heir is line.first and not _has_yet_to_ask(heir)):
             return None
-        del line.messages[heir.number]
-        heir.line = None
-        return heir
+        return heir if (heir.policy, heir.needs) == (holder.policy, holder.needs[:1]) else None
 
     def longest(self, count: int) -> dict[str, int]:
         """How many wait behind the first, in the longest lines. Those from a holding queue are counted with it."""
@@ -119,3 +118,8 @@ class Lines:
         line.first, line.chain_went_last, local.line = local, side is line.chains, None
         local.fronts += 1
         return self.join(local)
+
+
+def _has_yet_to_ask(first: LocalPass) -> bool:
+    """Once it has asked, the lease may keep a place for it, and would stand idle until that lapsed."""
+    return first.ready and first.answer is claims.UNKNOWN

@@ -110,11 +110,10 @@ class RunQueue:
         local.has_thread = False
         self.threads.release(local.actor, took)
 
-    def hand_on(self, holder: LocalPass, inherit: Callable[[LocalPass], None]) -> bool:
+    def hand_on(self, holder: LocalPass, inherit: Callable[[LocalPass], None], now: int) -> bool:
         """Have the next in line `inherit` the claim of a message that has ended. False if there is none that may."""
-        if (heir := self.lines.take_heir(holder)) is not None:
-            del self.waiting[heir.identity]
-            self.blocked.pop(heir, None)
+        if (heir := self.lines.heir(holder)) is not None:
+            self._forget(heir, now)
             inherit(heir)
             self._claimed.add(heir)
         return heir is not None
