@@ -15,10 +15,12 @@ from hashlib import blake2b
 
 from msgspec.structs import replace
 
-from ..backends.store import Apply, Snapshot
+from ..backends.store import BATCH, Apply, Snapshot
+from ..backends.writes import BACKLOGS
+from ..errors import BackendError
 from ..rules.leases import Need
 from ..rules.records import BACKLOG_PREFIX, BLANK, Backlog, Record, escape
-from ..rules.units import DAY, SECOND
+from ..rules.units import DAY, MILLISECOND, SECOND
 from .context import Context
 
 #: A holding queue that has brought nothing for this long is empty, whatever the counts say. Consumers take up to a
@@ -26,6 +28,8 @@ from .context import Context
 _QUIET = 6 * SECOND
 #: It is consumed this much longer, since a Redis broker is slow to bring back what a killed worker had in hand.
 _LINGER = DAY
+#: Another process moves a few dozen messages in this time, so a message that is kept is at most that far out of turn.
+_FRESH = 10 * MILLISECOND
 #: Bounds the record. A lease beyond these loses only its order.
 _MOST_COUNTS = 1000
 HOLDING_SUFFIX = re.compile(r"\.W[0-9a-f]{8}$")
@@ -43,7 +47,10 @@ class Backlogs:
         self._context, self._consume = context, consume
         self.possible = consume is not None
         self._lock = threading.Lock()
+        #: Held across a call to the backend, so that no change is written twice.
+        self._storing = threading.Lock()
         self._stored: dict[str, Backlog] = {}
+        self._stale_at = 0
         #: For each holding queue that this worker consumes: its own queue, and when it last had anything in hand.
         self.queues: dict[str, str] = {}
         self._active_at: dict[str, int] = {}
@@ -56,8 +63,8 @@ class Backlogs:
         for need in needs if self.queues else ():
             name = holding_queue(queue, need.label)
             if name in self.queues:
-                stored = self._stored[name].counts.get(need.key, 0) if name in self._stored else 0
-                if stored + self._changes[name][need.key] > 0 or self._in_hand[name][need.key]:
+                waiting = self._stored_count(name, need.key) + self._changes[name][need.key]
+                if waiting > 0 or self._in_hand[name][need.key]:
                     return need
         return None
 
@@ -81,28 +88,65 @@ class Backlogs:
             if not self._in_hand[name][key]:
                 del self._in_hand[name][key]
 
+    def catch_up(self) -> None:
+        """Learn of backlogs that others have just begun. By the next `step` they may have moved thousands."""
+        clock = self._context.clock
+        if self.possible and (began := clock.monotonic()) >= self._stale_at:
+            self._unless_down(lambda: self._take_in(self._context.store.read((), [BACKLOGS], BATCH)))
+            # However slow the backend, a consumer has half its time for messages.
+            self._stale_at = (now := clock.monotonic()) + max(_FRESH, now - began)
+
+    def publish(self) -> None:
+        """Note at once any backlog that this process has just begun, for others to catch up with."""
+        for name in tuple(self.queues):
+            with self._lock:
+                begun = any(n > 0 and not self._stored_count(name, key) for key, n in self._changes[name].items())
+            if begun:
+                self._unless_down(partial(self._write, name))
+
     def step(self, found: Mapping[str, Snapshot]) -> int:
         """Take in the stored backlogs among `found`, and write what has changed. Gives how many there were."""
+        with self._storing:
+            self._take_in(found)
+            # They may have been read before the latest call.
+            self._stale_at = 0
+            for name in tuple(self.queues):
+                self._write(name)
+        return len(self._stored)
+
+    def _stored_count(self, name: str, key: str) -> int:
+        return backlog.counts.get(key, 0) if (backlog := self._stored.get(name)) else 0
+
+    def _unless_down(self, call: Callable[[], None]) -> None:
+        """Only order is at stake, so a consumer doesn't keep ordinary messages waiting for a backend that is down."""
+        if not self._context.outage.within(_QUIET):
+            try:
+                with self._storing:
+                    call()
+            except BackendError as error:
+                self._context.outage.failed(error)
+
+    def _take_in(self, found: Mapping[str, Snapshot]) -> None:
         context = self._context
         self._stored = {s.record.backlog.name: s.record.backlog for s in found.values() if s.record.backlog is not None}
-        now = context.clock.now()
         for backlog in self._stored.values():
             if context.consumes(backlog.queue) and backlog.queue in context.plan.queues and not context.stopping:
                 self.use(backlog.name, backlog.queue)
-        for name, queue in tuple(self.queues.items()):
-            with self._lock:
-                changes = Counter(self._changes[name])
-                active = bool(self._in_hand[name]) or context.clock.monotonic() - self._active_at[name] < _QUIET
-            record = replace(BLANK, backlog=self._stored.get(name))
-            rule = partial(_updated, Backlog(name, queue, now), changes, active)
-            if rule(record, now) is not record:
-                context.store.update([edit := Apply(BACKLOG_PREFIX + escape(name), rule)])
-                if edit.seen and (written := edit.seen[0].record.backlog):
-                    self._stored[name] = written
-            with self._lock:
-                self._changes[name].subtract(changes)
-                self._changes[name] = Counter({key: n for key, n in self._changes[name].items() if n})
-        return len(self._stored)
+
+    def _write(self, name: str) -> None:
+        context, now = self._context, self._context.clock.now()
+        with self._lock:
+            changes = Counter(self._changes[name])
+            active = bool(self._in_hand[name]) or context.clock.monotonic() - self._active_at[name] < _QUIET
+        record = replace(BLANK, backlog=self._stored.get(name))
+        rule = partial(_updated, Backlog(name, self.queues[name], now), changes, active)
+        if rule(record, now) is not record:
+            context.store.update([edit := Apply(BACKLOG_PREFIX + escape(name), rule)])
+            if edit.seen and (written := edit.seen[0].record.backlog):
+                self._stored[name] = written
+        with self._lock:
+            self._changes[name].subtract(changes)
+            self._changes[name] = Counter({key: n for key, n in self._changes[name].items() if n})
 
 
 def _updated(new: Backlog, changes: Counter[str], active: bool, record: Record, now: int) -> Record:

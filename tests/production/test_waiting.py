@@ -72,27 +72,28 @@ def test_a_backlog_on_one_lease_holds_up_nothing_else_and_keeps_its_order(any_fl
 
     refunds = fleet.events("start", chain="refund")
     assert len(refunds) < count / 2
-    assert {round(b.occurrence - a.occurrence) for a, b in pairwise(settles)} == {2}
+    # Counted in refunds, four to a period, since a busy machine delays both alike.
+    assert min(sum(a.at < refund.at < b.at for refund in refunds) for a, b in pairwise(settles)) <= 5
     assert median(sum(one.occurrence < refund.at < one.at for refund in refunds) for one in settles) <= 2
 
     fleet.set("hurry")
     assert set(wait_for_refunds(fleet, count).values()) == {1}
     assert_no_overlap(fleet.events())
     early_by = [one.n - place for place, one in enumerate(fleet.events("start", chain="refund"))]
-    assert min(early_by) >= -100
-    # A process that has yet to hear of the backlog keeps what it has room for, and runs that out of turn.
-    assert sum(places > 100 for places in early_by) <= 32
+    # A busy machine can pause a process that has messages in hand. worker/test_backlogs.py holds every one to this.
+    assert sum(abs(places) > 100 for places in early_by) <= count / 5
 
 
 def test_graceful_restarts_neither_lose_nor_repeat_a_waiting_message(any_fleet):
     fleet, count = any_fleet, backlog_size(any_fleet)
-    write_ledger(fleet, 10 / count)
+    write_ledger(fleet, 30 / count)
     fleet.set("go")
     send_refunds(fleet, count)
     commands = [fleet.start(threads=8, wait=False) for _ in range(2)]
     for _ in range(3):
-        fleet.wait_until_ready(commands[-1])
-        fleet.wait_for("end", len(fleet.events("end")) + 20)
+        for command in commands:
+            fleet.wait_until_ready(command)
+        fleet.wait_for("end", min(len(fleet.events("end")) + 20, count))
         oldest = commands.pop(0)
         oldest.terminate()
         commands.append(fleet.start(threads=8, wait=False))

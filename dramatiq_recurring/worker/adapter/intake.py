@@ -91,7 +91,12 @@ class Intake:
 
     def _backlog_ahead(self, message: MessageProxy, local: LocalPass) -> Need | None:
         about_to_move = (need for _, need in self._moves[-1:] if need in local.needs)
-        return next(about_to_move, None) or self._engine.backlogs.ahead_of(message.queue_name, local.needs)
+        backlogs = self._engine.backlogs
+        if need := next(about_to_move, None) or backlogs.ahead_of(message.queue_name, local.needs):
+            return need
+        # Now or never: once kept, it would be as far out of turn if it followed later as if it stayed.
+        backlogs.catch_up()
+        return backlogs.ahead_of(message.queue_name, local.needs)
 
     def step(self) -> None:
         """Called after each message, and whenever none has come for a while."""
@@ -132,6 +137,7 @@ class Intake:
                         consumer.ack(delivery.received)
             finally:
                 self._unfinished.done(len(moves))
+            engine.backlogs.publish()
         # Waiting messages don't use up the prefetch, so that those behind them are still reached.
         extra = ROOM if moving else min(len(engine.dispatcher.queue.blocked), ROOM)
         self._raised = bool(extra)
