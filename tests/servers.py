@@ -33,9 +33,15 @@ def free_port() -> int:
     # SystemRandom, since parallel test processes may all have seeded `random` alike.
     while True:
         port = random.SystemRandom().randrange(27_100, 32_700)
+        reservation = socket.socket(type=socket.SOCK_DGRAM)
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind((HOST, port))
+            # The same number in UDP is held until this process ends. So no other test is given the port while its
+            # server is starting, or is down on purpose.
+            reservation.bind((HOST, port))
+            atexit.register(reservation.close)
             return port
+        reservation.close()
 
 
 def find_program(name: str, *, apt: str, brew: str, folders: tuple[Path, ...] = ()) -> str:

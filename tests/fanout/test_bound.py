@@ -21,6 +21,7 @@ from tests.fanout.kit import (
     Gauge,
     every_form,
     lists,
+    wait_for,
 )
 
 pytestmark = TIMEOUT
@@ -107,11 +108,18 @@ def test_blocking_the_loop_that_holds_the_slots_is_an_error_not_a_deadlock(scope
 
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_server_sees_the_limit_and_every_request_has_its_outcome(is_async):
-    with FakeGitHub(latency=0.1, deleted=[20, 40]) as github:
+    class Patient(FakeGitHub):
+        def reactions(self, comment_id):
+            with gauge:
+                wait_for(lambda: gauge.peak >= 8)
+                return super().reactions(comment_id)
+
+    gauge = Gauge()
+    with Patient(latency=0.05, deleted=[20, 40]) as github:
         if is_async:
             outcomes = asyncio.run(async_fan_out(partial(async_fetch, github.server_port), range(1, 41), 8, Deleted))
         else:
             outcomes = fan_out(partial(fetch, github.server_port), range(1, 41), 8, Deleted)
-    assert (github.peak, len(github.requests)) == (8, 40)
+    assert (gauge.peak, len(github.requests)) == (8, 40)
     assert [outcome.item for outcome in outcomes if outcome.error] == [20, 40]
     assert [outcome.value for outcome in outcomes[1:3]] == [[{"content": "+1"}], [{"content": "-1"}]]

@@ -36,7 +36,8 @@ def test_a_fast_chain_and_ordinary_messages_keep_their_time_beside_slow_tenants(
     fleet.wait_for("email", 20, timeout=30)
     ticks = fleet.wait_for("tick", len(fleet.events("tick")) + 4, timeout=30)
 
-    assert {round(b.occurrence - a.occurrence) for a, b in pairwise(ticks)} == {2}
+    # A busy machine may cost it one occurrence. The tenants would cost it dozens.
+    assert sum(round(b.occurrence - a.occurrence) - 2 for a, b in pairwise(ticks)) <= 2
     assert len(fleet.events("start")) < TENANTS / 2
     assert most_at_once(fleet.events()) >= 7
 

@@ -138,8 +138,8 @@ def test_the_lease_is_kept_until_a_body_past_its_time_limit_really_ends(fleet):
 
         @dramatiq.actor(recurring="every 200ms", time_limit=100)
         def blocked():
-            note("start")
             try:
+                note("start")
                 time.sleep(2.5)
             finally:
                 note("end")

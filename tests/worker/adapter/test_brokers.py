@@ -53,7 +53,7 @@ def assert_chains_kept_their_grids(fleet):
         gaps = [round((b.occurrence - a.occurrence) * 1000) for a, b in pairwise(ticks)]
         assert gaps and all(gap > 0 and gap % 2000 == 0 for gap in gaps)
         assert all(tick.at >= tick.occurrence for tick in ticks)
-        assert len(fleet.events(chain=f"daily-{mode}", attempt=1)) == 1
+        assert len(fleet.wait_for("daily", chain=f"daily-{mode}", attempt=1)) == 1
 
 
 @pytest.fixture(scope="module")
