@@ -10,7 +10,9 @@ demo: .venv-demo/ready
 demo-web: .venv-demo/ready
 	.venv-demo/bin/python examples/demo_web.py $(ARGS)
 
+# The tests start hundreds of processes, which would each compile the package where Python may not cache it.
 test: .venv/ready
+	.venv/bin/python -m compileall -q dramatiq_recurring
 	.venv/bin/pytest -n $(TEST_WORKERS) --dist worksteal
 
 lint: .venv/ready
