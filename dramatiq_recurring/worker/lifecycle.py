@@ -178,7 +178,7 @@ class Lifecycle:
         if not (self._may_hand_on(local, now) and self._dispatcher.hand_on(local, partial(self._inherit, local))):
             self._finish(local, ending, self._shares(local, now))
         current_scope.set(None)
-        local.error = local.message = None
+        local.error = local.message = local.body = local.end = None
         if local.trace:
             telemetry.end_pass(local.span, outcome, error, local.span_ends)
         if local.interrupt is LeaseLost:

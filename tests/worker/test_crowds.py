@@ -1,12 +1,13 @@
 """Hundreds of passes that fall due together."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from dramatiq_recurring import current_pass
 from dramatiq_recurring.rules.records import Outcome, chain_key
-from dramatiq_recurring.rules.units import SECOND
+from dramatiq_recurring.rules.units import MILLISECOND, SECOND
 from tests.world import World
 
 TENANTS = 800
@@ -111,3 +112,21 @@ def test_a_crowds_successors_reach_the_broker_a_few_at_a_time_and_all_in_time(qu
         clock.source.instant += SECOND // 10
         sender.step()
     assert sum(batches) == TENANTS and max(batches) <= TENANTS / 4
+
+
+def test_a_second_thread_leaves_quick_passes_to_the_first_unless_that_hangs(quick_world):
+    app, taken = quick_world.app(), []
+    no_messages = SimpleNamespace(waiting=tuple)
+
+    @app.actor
+    def poll():
+        if quick_world.seconds == 5 and not taken:
+            for pause in (0, 10 * MILLISECOND):
+                quick_world.clock.source.instant += pause
+                taken.append(engine.dispatcher.take(0, no_messages))
+
+    engine = quick_world.boot(app).engine
+    app.recurring.schedule_many(poll, {str(tenant): {"schedule": "every 5s"} for tenant in range(3)})
+    engine.dispatcher.queue.threads.free = 4
+    quick_world.advance("6s")
+    assert taken[0] is None and taken[1].actor == "poll"

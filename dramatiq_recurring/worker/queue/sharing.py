@@ -13,6 +13,8 @@ from ...rules.units import MILLISECOND, SECOND
 
 #: Sharing costs about a third of a millisecond, so this much work between two of them keeps that under 1%.
 _WORK_PER_SHARE = 40 * MILLISECOND
+#: Of instant passes no more than this part is shared, however late, or sharing would be what kept the process behind.
+_MOST_INSTANT = 1 / 20
 #: Load is averaged over about this long: two of a fast chain's periods.
 _LATELY = 2 * SECOND
 #: An overdue successor would be claimed here before any reviver saw it. So it is held back for one round of theirs.
@@ -30,13 +32,12 @@ class Sharing:
 
     def share(self, took: int, now: int, since_due: int, period: int | None) -> float | None:
         """The load to offer a successor at, or None to keep it. Its pass ended `since_due` after it could begin."""
-        if took > MILLISECOND:
-            self._add(min(took, SECOND) / _LATELY, now)
+        self._add(min(took, SECOND) / _LATELY, now)
+        instant = took <= MILLISECOND
+        if not instant:
             self._owed += min(took / _WORK_PER_SHARE, 1 / 2) * min(self._load, 1)
-        else:
-            self._add(took / _LATELY, now)
         if period:
-            self._owed += min((since_due / period) ** 2, 1 / 2)
+            self._owed += min((since_due / period) ** 2, _MOST_INSTANT if instant else 1 / 2)
         if self._owed < 1:
             return None
         self._owed -= 1
