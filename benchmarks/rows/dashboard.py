@@ -26,6 +26,8 @@ from tests.servers import HOST, free_port
 CHAINS = 100_000
 #: Seconds between a tab's updates, as in the dashboard's script.
 UPDATES = 2
+#: Seconds that a measured stretch lasts at least, so that it has the slower readings of a timeline in it.
+STRETCH = 20
 TABS = (
     "/",
     "/?actor=tick",
@@ -64,7 +66,7 @@ def _measure(fleet: Fleet) -> dict[Measure, float]:
             began, cpu = time.time(), sum(process.cpu_times()[:2])
             for times in answers.seconds.values():
                 times.clear()
-            _next_reading(fleet, answers)
+            _next_reading(fleet, answers, after=STRETCH)
             share = (sum(process.cpu_times()[:2]) - cpu) / (time.time() - began)
         watched, memory = _lateness(fleet, began), process.memory_info().rss / 1e6
 
@@ -136,8 +138,9 @@ def _open(port: int, paths: Sequence[str]) -> Iterator[_Answers]:
         each.result()
 
 
-def _next_reading(fleet: Fleet, answers: _Answers) -> None:
-    """Every stretch that is measured runs from one new reading to the next, and so has exactly one in it."""
+def _next_reading(fleet: Fleet, answers: _Answers, *, after: float = 0) -> None:
+    """Every stretch that is measured runs from one new reading to another, and so has a whole number of them."""
+    time.sleep(after)
     for _ in range(1 if answers.as_of else 2):
         before = answers.as_of
         if not fleet.wait_until(lambda before=before: answers.as_of != before, timeout=300):
@@ -148,7 +151,7 @@ def _backend_share(fleet: Fleet, port: int, paths: Sequence[str]) -> float:
     with _open(port, paths) as answers:
         _next_reading(fleet, answers)
         began, cpu = time.time(), fleet.backend_cpu()
-        _next_reading(fleet, answers)
+        _next_reading(fleet, answers, after=STRETCH)
         return (fleet.backend_cpu() - cpu) / (time.time() - began)
 
 

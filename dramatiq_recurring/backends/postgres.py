@@ -50,11 +50,12 @@ _SCAN = (
 )
 # A mark is one blank before the JSON. So it needs no column, and the first release drops it whenever it writes.
 _MARKS = ("", " ", "\t", "\n")
+# OFFSET keeps the planner from sorting whole records, on disk, in order to group them.
 _SUMMARY = """
 SELECT lane, mark, count(*), array_to_json(CASE mark WHEN 0 THEN array_agg(key) ELSE (array_agg(key))[1:$3::int] END)
 FROM (
     SELECT key, lane, CASE WHEN ripe_at > $2 THEN strpos(E' \\t\\n', left(data, 1)) ELSE 0 END AS mark
-    FROM dramatiq_recurring_records WHERE namespace = $1
+    FROM dramatiq_recurring_records WHERE namespace = $1 OFFSET 0
 ) marked GROUP BY lane, mark"""
 #: Seconds. It is one statement, so as to be one snapshot, and the table may have to come from disk.
 _SUMMARY_TIMEOUT = 60.0

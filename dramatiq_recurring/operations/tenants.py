@@ -43,9 +43,11 @@ class Tenants:
             raise DeclarationError(f"The broker has no actor named {actor!r}.{hint}")
         specs = dict(self._spec(key, **entry) for key, entry in entries.items())
         self._refuse_past(specs)
+        owners = filter(None, (actor, self._former) if only else ())
+        others = [(key, owner) for owner in owners for key in self._others(owner, specs)]
         errors = list(self._write(specs))
-        for owner in filter(None, (actor, self._former) if only else ()):
-            self._drop_others(owner, specs)
+        for first in range(0, len(others), BATCH):
+            self._store.update([_Drop([key], [owner]) for key, owner in others[first : first + BATCH]])
         if errors:
             raise errors[0]
 
@@ -62,14 +64,12 @@ class Tenants:
                         f"Another chain is already named {edit.name!r}. Choose another key, or remove that one."
                     )
 
-    def _drop_others(self, owner: str, kept: Container[str]) -> None:
+    def _others(self, owner: str, kept: Container[str]) -> list[str]:
         def unwanted(key: str) -> bool:
             return self._actor + name_in(key).removeprefix(owner) not in kept
 
         found = self._store.scan(CHAIN_PREFIX + escape(owner), unwanted)
-        keys = [key for key, snapshot in found if (chain := snapshot.record.chain) and _owner(chain) == owner]
-        for first in range(0, len(keys), BATCH):
-            self._store.update([_Drop([key], [owner]) for key in keys[first : first + BATCH]])
+        return [key for key, snapshot in found if (chain := snapshot.record.chain) and _owner(chain) == owner]
 
     def remove(self, key: object) -> bool:
         name = declarations.chain_name(self._actor, key)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -22,8 +23,8 @@ class Upkeep:
     def __init__(self, store: Store, unsettled: Callable[[], bool]) -> None:
         self._store, self._unsettled = store, unsettled
         self._looked_at = 0
-        #: Renamed actors whose run-time chains have been listed, and those of the chains that have yet to move.
-        self._listed: set[str] = set()
+        #: For each renamed actor, the keys of run-time chains that have yet to be looked at. Then those about to move.
+        self._listings: dict[str, Iterator[str]] = {}
         self._moving: list[tuple[str, str, str]] = []
 
     def rename_declared(self, plan: Plan, declarations: Declarations) -> set[str]:
@@ -79,15 +80,20 @@ class Upkeep:
         """Makes no call to the backend unless something is to be done."""
         for actor, former in plan.renamed_actors.items():
             if former in declarations.actors:
-                self._listed.discard(actor)
-            elif actor not in self._listed:
-                self._moving += [(key, former, actor) for key, _ in self._store.scan(CHAIN_PREFIX + escape(former))]
-                self._listed.add(actor)
+                self._listings.pop(actor, None)
+            elif len(self._moving) < BATCH:
+                # A page at a time, since there may be millions. One that fails starts again.
+                listing = self._listings.pop(actor, None) or self._list(former)
+                self._moving += [(key, former, actor) for key in islice(listing, BATCH)]
+                self._listings[actor] = listing
         if self._moving:
             self._move_run_time_chains()
         if not 0 <= now - self._looked_at < _BACKFILLS_EVERY:
             self._looked_at = now
             self._tend_backfills()
+
+    def _list(self, actor: str) -> Iterator[str]:
+        return (key for key, _, _ in self._store.backend.scan(CHAIN_PREFIX + escape(actor)))
 
     def _move_run_time_chains(self) -> None:
         page = self._moving[:BATCH]
