@@ -84,6 +84,12 @@ class Faults:
         server.start()
         self._record(kind, start, back_to=back_to)
 
+    def restart_broker(self, broker: servers.Redis, kind: str, seconds: float) -> None:
+        """Redis may run a fetch as it stops and never reply. Dramatiq leaves those messages until that worker exits."""
+        with redis.Redis.from_url(broker.url, socket_timeout=10) as client:
+            client.client_pause(10_000)
+        self.restart(broker, kind, seconds)
+
     def purge(self, broker: servers.Redis, kind: str, seconds: float) -> None:
         """The chains' queue alone, since a purged message that someone sent is rightly gone."""
         start = time.time()

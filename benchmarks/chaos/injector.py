@@ -86,7 +86,7 @@ class Injector:
         if kind in DOWN:
             return [(rig.backend, partial(faults.restart, rig.backend))]
         if kind in (e.BROKER_RESTART, e.PURGE):
-            return [(rig.broker, partial(faults.purge if kind == e.PURGE else faults.restart, rig.broker))]
+            return [(rig.broker, partial(faults.purge if kind == e.PURGE else faults.restart_broker, rig.broker))]
         if kind in UNLINKED:
             return [(worker.link, partial(faults.break_link, worker)) for worker in rig.workers]
         if kind in STOPPED:
