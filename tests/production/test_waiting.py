@@ -6,6 +6,7 @@ from itertools import pairwise
 from statistics import median
 
 import psycopg
+import pytest
 import redis
 
 from tests import servers
@@ -133,10 +134,12 @@ def test_the_postgres_broker_loses_no_waiting_message(make_fleet, postgres_serve
     assert_no_overlap(fleet.events())
 
 
-def test_messages_fetched_as_the_broker_goes_down_still_run(make_fleet, postgres_server, namespace):
+# After an error of the second kind, Dramatiq closes the consumer twice.
+@pytest.mark.parametrize("error", ["dramatiq.ConnectionClosed", "OSError"])
+def test_messages_fetched_as_the_broker_goes_down_still_run_once(make_fleet, postgres_server, namespace, error):
     """The broker never delivers again what a living worker has fetched, and is not there to take it back."""
     fleet, count = make_fleet(postgres_broker_url(postgres_server, namespace), postgres_server.url), 100
-    outage = """
+    outage = f"""
     from dramatiq_postgres.broker import PostgresConsumer
 
     fetch, requeue, outages = PostgresConsumer.__next__, PostgresConsumer.requeue, []
@@ -145,7 +148,7 @@ def test_messages_fetched_as_the_broker_goes_down_still_run(make_fleet, postgres
         if len(consumer.buffer) > 1 and not outages:
             outages.append(consumer)
             note("outage")
-            raise dramatiq.ConnectionClosed("the server is shutting down")
+            raise {error}("the server is shutting down")
         return fetch(consumer)
 
     def requeue_unless_down(consumer, messages):

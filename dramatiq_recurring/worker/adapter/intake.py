@@ -180,8 +180,10 @@ class Intake:
         self._unfinished.done(len(unmoved))
         deliveries = self._take_out(2**63) + unmoved
         # Dramatiq forgets what a Redis or Postgres consumer has fetched and not yet handed over.
-        fetched = [MessageProxy(Message.decode(data)) for data in getattr(consumer, "message_cache", ()) if data]
-        fetched += map(MessageProxy, getattr(consumer, "buffer", ()))
+        cache, buffer = getattr(consumer, "message_cache", []), getattr(consumer, "buffer", [])
+        fetched = [MessageProxy(message) for message in (*map(Message.decode, filter(None, cache)), *buffer)]
+        # It may close the same consumer again.
+        cache[:] = buffer[:] = []
         unacknowledged = [delivery.received for delivery in deliveries] + fetched
         try:
             if unacknowledged:
