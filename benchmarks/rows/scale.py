@@ -60,10 +60,10 @@ def commands_on_one_of_many(plan: Plan) -> Iterator[Figure]:
         for line in (
             *(f"{command} tick:7" for command in ("status", "history", "pause", "resume")),
             "reschedule tick:8 'every 2h'",
-            "backfill tick:9 '400d ago' now",
+            "backfill tick:9 '40d ago' now",
         ):
             readings |= _time_command(fleet, line, target=0.5)
-        for line in "upcoming 1h", "upcoming 1h --json", "pause 'tick:77*'":
+        for line in "upcoming 1h", "upcoming 1h --json", "backfill tick:6 '400d ago' now", "pause 'tick:77*'":
             readings |= _time_command(fleet, line, target=3)
         return readings | _time_command(fleet, "pause 'tick:*'", target=10)
 

@@ -125,6 +125,16 @@ def test_time_alone_makes_problems_of_chains_that_were_counted(world):
         assert world.status("sync:3").problems == problems
 
 
+def test_a_chain_that_turns_stale_long_before_it_is_due_is_listed(world):
+    app = world.app()
+    actor = app.actor(lambda: None, actor_name="sync")
+    world.boot(app)
+    app.recurring.schedule_many(actor, dict.fromkeys(range(20), "0 3 * * *"))
+    app.recurring.schedule(actor, "0 4 * * *", key="eager", stale_after="5s")
+    world.advance("6s")
+    assert agrees(world) == 19 and overview.read(world.control.store).unhealthy == 1
+
+
 def test_what_the_first_release_wrote_is_read_in_full_until_its_next_pass(world):
     boot_with(world)
 
