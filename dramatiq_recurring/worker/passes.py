@@ -148,7 +148,7 @@ class LocalPass(Scope, kw_only=True, eq=False):
     def __post_init__(self) -> None:
         actor = self.policy.actor
         self.actor, self.priority, self.fan_out_limit = actor.actor_name, actor.priority, self.policy.fan_out_limit
-        self.identity = (self.name, self.due, self.actor) if self.wakeup else self.number
+        self.identity = (self.name, self.due, self.actor, self.wakeup.options) if self.wakeup else self.number
 
     @property
     def recurring(self) -> bool:

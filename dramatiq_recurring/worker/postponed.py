@@ -28,8 +28,8 @@ def next_due(local: LocalPass, ending: Ending) -> int | None:
         return None
     if chain is None or run is None or run is not chain.run or ending.next_in is not None:
         return None
-    # An ended pass is not renewed.
-    if until + NEAR > leases.trusted_until(local.hold):
+    # A kill would have it recorded as lost, and an ended pass is not renewed.
+    if not local.policy.make_up or until + NEAR > leases.trusted_until(local.hold):
         return None
     due = grid.following(chain, run, ending.ended)
     return due if due is not None and due < until else None

@@ -106,11 +106,13 @@ class Sender:
     def _send_later(self, local: LocalPass) -> bool:
         now = self._context.clock.now()
         spare = min(local.due - now - 2 * NEAR, _SPREAD)
-        if spare < SECOND or self._context.stopping:
+        if spare < SECOND:
             return False
         # Not straight away, since the rest of the crowd may still be waiting to run.
         wait = random.randint(SECOND // 2, spare)
         with self._spreading:
+            if self._context.stopping:
+                return False
             self._spread.set(local, now + wait - (now + wait) % _SPREAD_STEP)
         self._alarm.set(wait)
         return True

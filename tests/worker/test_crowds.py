@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dramatiq_recurring import current_pass
+from dramatiq_recurring import current_pass, get_recurring
 from dramatiq_recurring.rules.records import Outcome, chain_key
 from dramatiq_recurring.rules.units import MILLISECOND, SECOND
 from tests.world import World
@@ -19,7 +19,7 @@ def world(backend):
         yield world
 
 
-def boot_crowd(world, schedule, tenants=TENANTS, app=None):
+def boot_crowd(world, schedule, tenants=TENANTS, app=None, late="300ms", **options):
     """Gives the worker, and the times at which each tenant's passes were scheduled."""
     app, ran = app or world.app(), {str(tenant): [] for tenant in range(tenants)}
 
@@ -28,7 +28,9 @@ def boot_crowd(world, schedule, tenants=TENANTS, app=None):
         ran[tenant].append((current_pass().scheduled_at - world.start).total_seconds())
 
     worker = world.boot(app)
-    app.recurring.schedule_many(poll, {tenant: {"schedule": schedule, "args": [tenant]} for tenant in ran})
+    app.recurring.schedule_many(poll, {tenant: {"schedule": schedule, "args": [tenant], **options} for tenant in ran})
+    with world.frozen(worker):
+        world.advance(late)
     return worker, ran
 
 
@@ -50,7 +52,7 @@ def unrecorded(world):
 def test_a_process_in_a_rush_records_passes_with_their_next_claims(world, monkeypatch):
     _, ran = boot_crowd(world, "every 1s")
     writes = count_writes(world.backend, monkeypatch)
-    world.advance("500ms")
+    world.advance("200ms")
     postponed = unrecorded(world)
     world.advance("1s")
     assert len(postponed) >= TENANTS / 2 and not unrecorded(world)
@@ -61,7 +63,7 @@ def test_a_process_in_a_rush_records_passes_with_their_next_claims(world, monkey
 
 def test_a_pause_stops_a_chain_whose_outcome_is_waiting_for_its_next_claim(quick_world):
     _, ran = boot_crowd(quick_world, "every 1s")
-    quick_world.advance("500ms")
+    quick_world.advance("200ms")
     name = unrecorded(quick_world)[0]
     quick_world.control.pause(name)
     quick_world.advance("1s")
@@ -71,7 +73,7 @@ def test_a_pause_stops_a_chain_whose_outcome_is_waiting_for_its_next_claim(quick
 
 def test_a_worker_that_stops_writes_the_outcomes_that_were_waiting(quick_world):
     worker, _ = boot_crowd(quick_world, "every 1s")
-    quick_world.advance("500ms")
+    quick_world.advance("200ms")
     postponed = unrecorded(quick_world)
     quick_world.stop(worker)
     assert postponed and all(quick_world.outcomes(name) == [Outcome.SUCCEEDED] for name in postponed)
@@ -84,19 +86,50 @@ def test_an_outcome_is_written_alone_if_no_thread_comes_free_for_its_claim(quick
     def hog():
         for _ in range(2):
             waiting.append(len(unrecorded(quick_world)))
-            quick_world.advance("1100ms")
+            quick_world.advance("1400ms")
 
     boot_crowd(quick_world, "every 1s", app=app)
-    quick_world.advance("500ms")
+    quick_world.advance("200ms")
     hog.send()
     quick_world.advance("1ms")
     assert waiting[0] >= TENANTS / 2 and waiting[1] == 0
 
 
-@pytest.mark.parametrize("schedule, tenants", [("every 1s", 200), ("every 5s", TENANTS)])
-def test_outcomes_are_written_at_once_for_fewer_or_slower_chains(quick_world, schedule, tenants):
-    _, ran = boot_crowd(quick_world, schedule, tenants)
-    quick_world.advance("1500ms")
+def test_a_successor_that_comes_while_its_twin_is_being_refused_takes_its_place(quick_world, monkeypatch):
+    worker, ran = boot_crowd(quick_world, "every 1s")
+    engine, answered = worker.engine, worker.engine.dispatcher.answered
+    quick_world.advance("200ms")
+    with quick_world.frozen(worker):
+        quick_world.advance("1400ms")
+    engine.tick()
+
+    def once_the_overdue_outcomes_have_landed(batch):
+        while not engine.writer.due_in():
+            engine.writer.step()
+        answered(batch)
+
+    monkeypatch.setattr(engine.dispatcher, "answered", once_the_overdue_outcomes_have_landed)
+    engine.runner.work(0, SimpleNamespace(waiting=tuple))
+    quick_world.advance("1200ms")
+    assert all(times == [0, 1, 2, 3] for times in ran.values())
+
+
+def test_a_fast_chain_misses_nothing_when_its_options_change(quick_world):
+    worker, ran = boot_crowd(quick_world, "every 1s", 1)
+    quick_world.advance("200ms")
+    get_recurring(worker.broker).schedule("poll", "every 1s", key="0", args=["0"], max_retries=5)
+    quick_world.advance("3s")
+    assert ran["0"] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "crowd",
+    [{"tenants": 200}, {"late": "100ms"}, {"schedule": "every 5s"}, {"max_retries": 0}],
+    ids=["few", "hardly late", "slower", "never made up"],
+)
+def test_any_other_outcome_is_written_at_once(quick_world, crowd):
+    _, ran = boot_crowd(quick_world, **{"schedule": "every 1s"} | crowd)
+    quick_world.advance("200ms")
     assert all(ran.values()) and not unrecorded(quick_world)
 
 

@@ -27,6 +27,8 @@ _GATHER = LEAD // 2
 #: Instant passes are claimed ahead of free threads, since a call costs as much as several of them: up to this many,
 #: and this much work, which is as long as another actor then waits.
 _BATCH, _BATCH_WORK = 250, SLOW // 5
+#: Later than a few batches that fall due together would make a pass, and short of missing a one-second chain's next.
+_RUSH = 200 * MILLISECOND
 #: The shortest and longest pause before the first in line asks again.
 POLL = (2 * MILLISECOND, 250 * MILLISECOND)
 #: Messages that wait for a lease in one process. A kill strands them until the broker notices.
@@ -58,6 +60,8 @@ class RunQueue:
         self.waiting: dict[object, LocalPass] = {}
         #: The messages among them that a lease is keeping waiting, other than those from a holding queue.
         self.blocked: dict[LocalPass, str] = {}
+        #: Copies that came while a successor was being claimed. It may have found the record as it was before them.
+        self._copies: dict[LocalPass, LocalPass] = {}
         self._claiming = False
         self._claim_after = 0
         self._held_back: LocalPass | None = None
@@ -68,8 +72,9 @@ class RunQueue:
 
     def offer(self, local: LocalPass, now: int, *, hold_back: bool = False) -> bool:
         """False if the same successor is here already."""
-        if self.waiting.setdefault(local.identity, local) is not local:
-            self.dropped(local)
+        if (twin := self.waiting.setdefault(local.identity, local)) is not local:
+            if not twin.asking or self._copies.setdefault(twin, local) is not local:
+                self.dropped(local)
             return False
         local.queued = True
         # A shared lease would stand idle meanwhile, and a claim that dies unstarted must be one that is made up.
@@ -105,6 +110,12 @@ class RunQueue:
                 self._arm(local, local.due, now)
             else:
                 self._refused(local, now)
+        copies, self._copies = self._copies, {}
+        for twin, copy in copies.items():
+            if twin.answer.verdict is Verdict.DROP:
+                self.offer(copy, now)
+            else:
+                self.dropped(copy)
 
     def ended(self, local: LocalPass, took: int | None) -> None:
         local.has_thread = False
@@ -180,8 +191,8 @@ class RunQueue:
         return self._early.size, self._early.times[0] if self._early.size else None
 
     def rushed(self, local: LocalPass) -> bool:
-        """Whether this pass's actor has more due than can be claimed at once."""
-        return self._ready.count(local) >= _BATCH
+        """Whether this pass began well after its time, and its actor still has more due than can be claimed at once."""
+        return local.started - local.due >= _RUSH and self._ready.count(local) >= _BATCH
 
     def is_next_timer(self, local: LocalPass) -> bool:
         return local.timer == self._timers.times[0]
