@@ -148,4 +148,5 @@ def test_every_method_that_does_io_can_be_awaited(quick_world):
 
     assert [status.reason for status in asyncio.run(use())] == ["why"]
     operations = {name for base in Recurring.__mro__[1:3] for name, member in vars(base).items() if callable(member)}
+    operations -= {"declare", "sequence"}  # They do no I/O.
     assert {name for name in operations if not name.startswith("_")} <= vars(recurring.aio).keys()
