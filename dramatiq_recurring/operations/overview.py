@@ -109,17 +109,19 @@ def read(
     now, most = store.clock.now(), sys.maxsize if examples is None else max(examples, EXAMPLES)
     # The index knows a chain's actor, which is its name up to any colon.
     summary = summarize(store, now, most) if examples is not None and wanted is None and ":" not in prefix else None
+    counts = {part: n for part, n in summary.counts.items() if actor_of(part[0]).startswith(prefix)} if summary else {}
     counted = Counter[Kind]()
-    if summary is None:
+    # A prefix may leave too few chains to make crowds of.
+    if summary is None or 0 < sum(counts.values()) <= LARGE:
         reader = Reader(store)
         chains = reader.scan(prefix, wanted)
     else:
         reader = Reader(store, [key for key in summary.keys if key.startswith(LEASE_PREFIX)])
         start = CHAIN_PREFIX + escape(prefix)
         chains = reader.describe(store.fetch([key for key in summary.keys if key.startswith(start)]))
-        for (part, mark), number in summary.counts.items():
-            if (actor := actor_of(part)).startswith(prefix):
-                counted[actor, _STATES[Rest(mark)] if reader.declarations.runs(actor) else State.ORPHANED] += number
+        for (part, mark), number in counts.items():
+            actor = actor_of(part)
+            counted[actor, _STATES[Rest(mark)] if reader.declarations.runs(actor) else State.ORPHANED] += number
     return Overview(to_datetime(now), *_gather(chains, counted, most), leases.by_name(reader.leases))
 
 
@@ -163,7 +165,7 @@ def _gather(
             alike[crowd].append(chain)
     crowds = []
     for crowd, size in sorted(sizes.items()):
-        if total > LARGE and (size > most or size > len(alike[crowd])):
+        if size > len(alike[crowd]) or (total > LARGE and size > most):
             crowds.append(Crowd(*crowd, size, by_name(islice(alike[crowd], most))))
         else:
             listed += alike[crowd]

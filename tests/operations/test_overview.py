@@ -135,6 +135,22 @@ def test_a_chain_that_turns_stale_long_before_it_is_due_is_listed(world):
     assert agrees(world) == 19 and overview.read(world.control.store).unhealthy == 1
 
 
+@pytest.mark.parametrize("orphaned", [False, True])
+def test_a_prefix_that_matches_a_small_part_of_a_large_fleet_lists_it_all(world, monkeypatch, orphaned):
+    monkeypatch.setattr(overview, "LARGE", 10)
+    app = world.app()
+    actors = [app.actor(lambda: None, actor_name=name) for name in ("big", "small")]
+    worker = world.boot(app)
+    for actor, count in zip(actors, (20, 5), strict=True):
+        app.recurring.schedule_many(actor, dict.fromkeys(range(count), "0 3 * * *"))
+    if orphaned:
+        world.kill(worker)
+    world.advance("1m")
+    small, big = (overview.read(world.control.store, prefix) for prefix in ("sm", "b"))
+    assert (small.chains, small.crowds, small.unhealthy) == (world.control.status("sm"), [], 5 * orphaned)
+    assert (small.total, big.total, big.unhealthy, len(big.crowds)) == (5, 20, 20 * orphaned, 1)
+
+
 def test_what_the_first_release_wrote_is_read_in_full_until_its_next_pass(world):
     boot_with(world)
 
