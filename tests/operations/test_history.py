@@ -147,6 +147,7 @@ def test_every_method_that_does_io_can_be_awaited(quick_world):
         return await recurring.aio.status()
 
     assert [status.reason for status in asyncio.run(use())] == ["why"]
-    operations = {name for base in Recurring.__mro__[1:3] for name, member in vars(base).items() if callable(member)}
+    bases = [base for base in Recurring.__mro__ if base.__module__.startswith("dramatiq_recurring.operations.")]
+    operations = {name for base in bases for name, member in vars(base).items() if callable(member)}
     operations -= {"declare", "sequence"}  # They do no I/O.
-    assert {name for name in operations if not name.startswith("_")} <= vars(recurring.aio).keys()
+    assert {name for name in operations if not name.startswith("_")} == vars(recurring.aio).keys()
