@@ -1,0 +1,8 @@
+import pytest
+
+
+@pytest.fixture
+def either_fleet(fleet, handoff):
+    if not handoff:
+        fleet.without_handoff()
+    return fleet
