@@ -252,3 +252,11 @@ def test_a_process_takes_a_shared_chain_only_if_that_evens_out_the_load():
     (light, light_offer), (heavy, heavy_offer) = running(1), running(5)
     assert not heavy.take(light_offer, 0.2, NOW) and not heavy.take(heavy_offer, 0.2, NOW)
     assert 1 <= sum(light.take(heavy_offer, 0.2, NOW) for _ in range(5)) <= 3
+
+
+def test_a_process_that_is_behind_with_instant_passes_is_relieved_by_one_that_runs_more_on_time():
+    late, punctual = Sharing(), Sharing()
+    offers = [late.share(50, NOW, SECOND // 2, SECOND) for _ in range(5000)]
+    assert not any(punctual.share(50, NOW, 50, None) for _ in range(6000))
+    assert punctual.take(max(filter(None, offers)), 50 / SECOND, NOW)
+    assert 0 < len(list(filter(None, offers))) <= 250

@@ -36,12 +36,13 @@ class Sharing:
         instant = took <= MILLISECOND
         if not instant:
             self._owed += min(took / _WORK_PER_SHARE, 1 / 2) * min(self._load, 1)
-        if period:
-            self._owed += min((since_due / period) ** 2, _MOST_INSTANT if instant else 1 / 2)
+        behind = min(since_due / period, 1) if period else 0
+        self._owed += min(behind**2, _MOST_INSTANT if instant else 1 / 2)
         if self._owed < 1:
             return None
         self._owed -= 1
-        return self._load
+        # An instant pass ends late only if its process has more to do than it gets through.
+        return self._load * (1 + behind) if instant else self._load
 
     def take(self, offered_at: float, weight: float, now: int) -> bool:
         """Whether to take on a chain that keeps `weight` threads busy: only if that would even out the loads."""
