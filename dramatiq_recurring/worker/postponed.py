@@ -12,7 +12,7 @@ from itertools import takewhile
 from ..rules import grid, leases
 from ..rules.outcomes import Ending
 from ..rules.records import Outcome
-from ..rules.units import MILLISECOND
+from ..rules.units import MILLISECOND, SECOND
 from .loops import IDLE, Alarm
 from .passes import LocalPass
 from .sender import NEAR
@@ -30,6 +30,9 @@ def next_due(local: LocalPass, ending: Ending) -> int | None:
         return None
     # A kill would have it recorded as lost, and an ended pass is not renewed.
     if not local.policy.make_up or until + NEAR > leases.trusted_until(local.hold):
+        return None
+    if local.started - local.ready_at > SECOND:
+        # So far behind, its successor is unlikely to be claimed in time.
         return None
     due = grid.following(chain, run, ending.ended)
     return due if due is not None and due < until else None

@@ -259,4 +259,4 @@ def test_a_process_that_is_behind_with_instant_passes_is_relieved_by_one_that_ru
     offers = [late.share(50, NOW, SECOND // 2, SECOND) for _ in range(5000)]
     assert not any(punctual.share(50, NOW, 50, None) for _ in range(6000))
     assert punctual.take(max(filter(None, offers)), 50 / SECOND, NOW)
-    assert 0 < len(list(filter(None, offers))) <= 250
+    assert 0 < len(list(filter(None, offers))) <= 500

@@ -14,7 +14,7 @@ from ...rules.units import MILLISECOND, SECOND
 #: Sharing costs about a third of a millisecond, so this much work between two of them keeps that under 1%.
 _WORK_PER_SHARE = 40 * MILLISECOND
 #: Of instant passes no more than this part is shared, however late, or sharing would be what kept the process behind.
-_MOST_INSTANT = 1 / 20
+_MOST_INSTANT = 1 / 10
 #: Load is averaged over about this long: two of a fast chain's periods.
 _LATELY = 2 * SECOND
 #: An overdue successor would be claimed here before any reviver saw it. So it is held back for one round of theirs.
