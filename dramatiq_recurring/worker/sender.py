@@ -105,7 +105,7 @@ class Sender:
 
     def _send_later(self, local: LocalPass) -> bool:
         now = self._context.clock.now()
-        spare = min(local.due - now - 2 * NEAR, _SPREAD)
+        spare = min(local.due - now - NEAR - SECOND // 2, _SPREAD)
         if spare < SECOND:
             return False
         # Not straight away, since the rest of the crowd may still be waiting to run.

@@ -26,6 +26,8 @@ from . import disguise, enqueueing, messages
 
 #: RabbitMQ closes a channel whose message has gone unacknowledged for half an hour. This leaves it time to run too.
 _LONGEST_STAY = 10 * MINUTE
+#: After this many empty polls, a Redis consumer waits as long as it ever does for its next.
+_IDLE_MISSES = 10
 
 
 def receive_successor(engine: Engine, message: MessageProxy) -> None:
@@ -36,6 +38,10 @@ def receive_successor(engine: Engine, message: MessageProxy) -> None:
             return engine.lifecycle.offer(local)
         engine.writer.submit(successors.give_up(wakeup))
     return engine.sender.skip(message)
+
+
+def _due(successor: MessageProxy) -> int | None:
+    return wakeup.due if (wakeup := messages.read_wakeup(successor)) else None
 
 
 class Intake:
@@ -117,6 +123,9 @@ class Intake:
         arrived, self._successors = self._successors, []
         for message in arrived:
             receive_successor(engine, message)
+        if engine.brokers.redis and len(arrived) > 2 and _due(arrived[0]) == _due(arrived[-1]):
+            # They are part of a crowd. A consumer that has found something polls sooner, and would get all the rest.
+            self._thread.consumer.misses = _IDLE_MISSES
         engine.sender.heard[q_name(self._name)] = context.clock.now()
         with engine.brokers.batch():
             for message in arrived:

@@ -27,7 +27,7 @@ from dramatiq.threading import raise_thread_exception
 from dramatiq.worker import ConsumerThread, WorkerThread
 from dramatiq_postgres import PostgresBroker
 
-from dramatiq_recurring.worker.adapter import apps, enqueueing, handoff
+from dramatiq_recurring.worker.adapter import apps, enqueueing, handoff, intake
 from tests import servers
 from tests.brokers import postgres_broker_url
 from tests.fleet import ROOT, wait_until
@@ -382,6 +382,16 @@ def test_redis_sends_and_acks_through_one_script_that_a_pipeline_can_take(broker
 
 
 @on("redis")
+def test_a_redis_consumer_waits_longer_for_each_of_its_misses(broker, consume, monkeypatch):
+    consumer, waits = consume(), []
+    consumer.timeout = 1000
+    monkeypatch.setattr("dramatiq.brokers.redis.time", SimpleNamespace(sleep=waits.append))
+    for consumer.misses in (0, intake._IDLE_MISSES):
+        assert next(consumer) is None
+    assert waits[0] < 0.1 and 0.5 <= waits[1] <= 1
+
+
+@on("redis")
 def test_redis_keeps_dead_letters_in_a_sorted_set_and_a_hash(broker, namespace, consume):
     sent = broker.enqueue(message(namespace))
     (consumer := consume()).nack(take(consumer))
@@ -455,7 +465,16 @@ def test_the_stub_keeps_bytes_in_queues_and_dead_letters_where_its_consumer_is_t
 
 def test_nothing_outside_the_adapter_uses_dramatiqs_internals():
     modules = {"dramatiq.worker", "dramatiq.common", "dramatiq.threading", "dramatiq.asyncio", "dramatiq.cli"}
-    names = {"_message", "_exception", "_tag", "work_queue", "consumer_whitelist", "message_cache", "known_tags"}
+    names = {
+        "_message",
+        "_exception",
+        "_tag",
+        "work_queue",
+        "consumer_whitelist",
+        "message_cache",
+        "known_tags",
+        "misses",
+    }
     names |= {"post_process_message", "handle_message", "dead_letters_by_queue", "emit_before", "emit_after"}
     adapter, found = ROOT / inspect.getmodule(handoff).__package__.replace(".", "/"), []
     for path in (ROOT / "dramatiq_recurring").rglob("*.py"):
