@@ -182,9 +182,9 @@ class ManualWorker:
         return events + [due for due, _ in self._dramatiq.delayed]
 
     def _revive(self) -> None:
-        """A reviver that has read a full page asks for no pause. Bounded, since it may be unable to clear the page."""
+        """A reviver that has read a full page asks for little pause. Bounded, since it may be unable to clear it."""
         for _ in range(1000):
-            if self.engine.reviver.step() > 0:
+            if self.engine.reviver.step() > SECOND // 2:
                 break
 
     def _attempt(self, step: Callable[[], object]) -> bool:

@@ -31,6 +31,8 @@ _PERIOD = (800 * MILLISECOND, 950 * MILLISECOND)
 _LEFT_FOR_OTHERS = 5 * SECOND
 #: With this many passes in memory, a worker leaves the rest in the backend until they are nearly due.
 _CROWD = 8 * BATCH
+#: It then waits this long between pages, so that other processes find their share of a large import.
+_CROWDED_PAUSE = 200 * MILLISECOND
 
 
 class Reviver:
@@ -66,7 +68,12 @@ class Reviver:
         if idle := [key for key in due if key.startswith(LEASE_PREFIX)]:
             context.store.update([_Dispose([FLOOR_KEY, *idle])])
         self._left_alone = left_alone
-        return 0 if more else random.randint(*_PERIOD) - (context.clock.monotonic() - began)
+        if more:
+            return _CROWDED_PAUSE if self._crowded() else 0
+        return random.randint(*_PERIOD) - (context.clock.monotonic() - began)
+
+    def _crowded(self) -> bool:
+        return len(self._dispatcher.queue.waiting) + self._sender.spread >= _CROWD
 
     def _partitions(self) -> tuple[list[str], list[str]]:
         """The parts of the index to take from at once, and those to leave to others for a while."""
@@ -80,8 +87,7 @@ class Reviver:
 
     def _visit(self, due: Found) -> int:
         context = self._context
-        crowded = len(self._dispatcher.queue.waiting) + self._sender.spread >= _CROWD
-        pace = context.pace._replace(horizon=NEAR) if crowded else context.pace
+        pace = context.pace._replace(horizon=NEAR) if self._crowded() else context.pace
         keys = [
             key
             for key, snapshot in due.items()

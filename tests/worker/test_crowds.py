@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from dramatiq_recurring import current_pass, get_recurring
+from dramatiq_recurring.backends.store import BATCH
 from dramatiq_recurring.rules.records import Outcome, chain_key
 from dramatiq_recurring.rules.units import MILLISECOND, SECOND
 from tests.world import World
@@ -163,3 +164,10 @@ def test_a_second_thread_leaves_quick_passes_to_the_first_unless_that_hangs(quic
     engine.dispatcher.queue.threads.free = 4
     quick_world.advance("6s")
     assert taken[0] is None and taken[1].actor == "poll"
+
+
+def test_a_crowded_process_pauses_between_the_pages_of_a_large_import(quick_world, monkeypatch):
+    monkeypatch.setattr("dramatiq_recurring.worker.reviver._CROWD", 2 * BATCH)
+    worker, _ = boot_crowd(quick_world, "every 1s", 3 * BATCH + 1)
+    first, second = worker.engine.reviver.step(), worker.engine.reviver.step()
+    assert first == 0 < second < SECOND // 2
