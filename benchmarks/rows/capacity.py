@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
+import psutil
+
 from benchmarks.contenders import APSCHEDULER, BULLMQ, BY_HAND, CELERY, OURS_POSTGRES, OURS_REDIS, Contender
 from benchmarks.figures import Figure, Measure
 from benchmarks.fleet import Fleet
@@ -13,6 +15,8 @@ from benchmarks.windows import Window, stretches, warm_up
 
 #: In seconds, and each a whole number of periods.
 SHORT, STRETCH, HOLD = 5, 10, 60
+#: One failure caps a search, so it is tried again if the machine's host took this percentage of the CPU meanwhile.
+MOST_STOLEN, TRIES = 2, 3
 #: Both backends' figures have this title, so the table shows them beside the same peers.
 AT_ONE_SECOND = Measure(f"chains at 1 s held for {HOLD} s", "chains", more_is_better=True)
 
@@ -43,8 +47,14 @@ def _search(measure: Measure, contender: Contender, load: Load, plan: Plan, *, l
     trials: list[Trial] = []
 
     def run(chains: int, candidate: bool) -> Trial:
-        trials.append(_try(contender, replace(load, chains=chains), limit, candidate=candidate))
-        return trials[-1]
+        for _ in range(TRIES):
+            psutil.cpu_times_percent()
+            trial = _try(contender, replace(load, chains=chains), limit, candidate=candidate)
+            if trial.held or (stolen := getattr(psutil.cpu_times_percent(), "steal", 0)) < MOST_STOLEN:
+                break
+            progress(f"  The host took {stolen:g}% of the CPU.")
+        trials.append(trial)
+        return trial
 
     chains = largest_held(run, plan.first_guess or load.chains, repeats=plan.repeats)
     failed = min(trial.chains for trial in trials if trial.chains > chains and not trial.held)
