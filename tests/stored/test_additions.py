@@ -52,7 +52,9 @@ def test_every_new_field_key_and_partition_is_pinned():
 
 
 def test_workers_store_and_send_nothing_that_is_not_pinned(tmp_path):
-    assert sorted(shown(story.tell(tmp_path)) - shown(PINNED)) == [], ADVICE
+    # The released fields include those for traces, which appear once any test has set up an SDK.
+    pinned = shown(PINNED) | features.declared(first_release.Record)
+    assert sorted(shown(story.tell(tmp_path)) - pinned) == [], ADVICE
 
 
 def test_servers_keep_the_marks_where_a_later_release_will_look(redis_server, postgres_server, namespace):
