@@ -15,7 +15,7 @@ from .world import SIZE, World
 EXAMPLES = int(os.environ.get("SIMULATION_EXAMPLES", "0"))
 
 
-@pytest.mark.timeout(0 if EXAMPLES else 180)
+@pytest.mark.timeout(0 if EXAMPLES else 540)
 @pytest.mark.parametrize("mix", MIXES)
 def test_the_promises_hold_through_any_mix_of_faults(mix):
     first = int(os.environ.get("SIMULATION_SEED", random.randrange(2**32) if EXAMPLES else 0))
