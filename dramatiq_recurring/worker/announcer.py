@@ -76,12 +76,16 @@ class Announcer:
         if self._checked_at is None or emptied_at != self._restored_from or abs(now - self._checked_at) > self._recheck:
             self._reconcile(plan)
             self._checked_at, self._restored_from = now, emptied_at
-        self._put_back()
+        self.vouch()
         self._take_in_pauses(now)
         self._prune(now)
-        self._record_server()
         self._report()
         self._upkeep.step(plan, self.declarations, now)
+
+    def vouch(self) -> None:
+        """Repair any rollback that has been noticed. A worker that is stopping may be the only one that can."""
+        self._put_back()
+        self._record_server()
 
     def watched(self) -> tuple[int, Iterable[Chain]]:
         return self._context.clock.now(), [
@@ -114,6 +118,7 @@ class Announcer:
         self._left = True
         with suppress(BackendError):
             self._store.update([Apply(self._key, self._describe)])
+            self.vouch()
 
     def _describe(self, record: Record, now: int) -> Record:
         if self._left:

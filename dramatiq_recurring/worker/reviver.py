@@ -65,6 +65,8 @@ class Reviver:
         if runs_chains:
             self._announcer.step()
             left_alone += self._visit(due)
+        elif context.enabled:
+            self._announcer.vouch()
         if idle := [key for key in due if key.startswith(LEASE_PREFIX)]:
             context.store.update([_Dispose([FLOOR_KEY, *idle])])
         self._left_alone = left_alone

@@ -146,6 +146,22 @@ def test_a_worker_that_boots_first_waits_for_one_that_knows_better(site, world):
     assert ran == [3600]
 
 
+@pytest.mark.parametrize("end", ["kill", "stop"])
+def test_a_worker_that_is_stopping_still_puts_back_what_it_knows(site, world, end):
+    ran = []
+    witness = world.boot(shop(world, ran))
+    site.save()
+    world.advance("90m")
+    witness.engine.drain()
+    site.crash()
+    for _ in range(3 if end == "kill" else 0):
+        witness.step()
+    getattr(world, end)(witness)
+    world.boot(shop(world, ran))
+    world.advance("10m")
+    assert ran == [3600]
+
+
 def test_what_an_operator_does_after_the_crash_is_kept_too(site, world):
     ran = []
     witness = world.boot(shop(world, ran))
