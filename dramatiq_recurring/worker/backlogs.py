@@ -78,7 +78,9 @@ class Backlogs:
         if name not in self.queues and self._consume is not None:
             self._active_at[name] = self._context.clock.monotonic()
             self.queues[name] = queue
-            self._consume(name)
+            # Dramatiq would never stop a consumer that it added while it was stopping the others.
+            if not self._context.stopping:
+                self._consume(name)
 
     def count(self, name: str, key: str, *, waiting: int = 0, in_hand: int = 0) -> None:
         with self._lock:
@@ -130,7 +132,7 @@ class Backlogs:
         context = self._context
         self._stored = {s.record.backlog.name: s.record.backlog for s in found.values() if s.record.backlog is not None}
         for backlog in self._stored.values():
-            if context.consumes(backlog.queue) and backlog.queue in context.plan.queues and not context.stopping:
+            if context.consumes(backlog.queue) and backlog.queue in context.plan.queues:
                 self.use(backlog.name, backlog.queue)
 
     def _write(self, name: str) -> None:

@@ -24,7 +24,7 @@ from ..engine import Engine
 from ..loops import logger
 from ..queue.run_queue import Ordinary
 from . import disguise
-from .intake import Intake
+from .intake import Intake, close_consumer
 
 
 def queues(worker: Worker) -> frozenset[str]:
@@ -73,6 +73,8 @@ def adopt(engine: Engine | None, thread: Any) -> None:
     """Called on each consumer's thread, before it connects."""
     if hasattr(thread, "post_process_message"):
         thread.post_process_message = partial(disguise.settle, thread, thread.post_process_message)
+    if hasattr(thread, "requeue_messages"):
+        thread.close = partial(close_consumer, thread)
     if isinstance(queue := getattr(thread, "work_queue", None), SharedQueue):
         name = thread.queue_name
         if name != q_name(name) and q_name(name) in queue.engine.backlogs.queues:

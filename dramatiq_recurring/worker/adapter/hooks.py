@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import NoReturn
+from zlib import crc32
 
 from dramatiq.broker import MessageProxy
 from dramatiq.middleware import Middleware, SkipMessage, TimeLimit
@@ -79,6 +80,7 @@ class Hooks:
         """Leave nothing undone that needs this message: its move or retry, its count, or its dead letter."""
         if (send := vars(message).pop(_SEND, None)) is not None:
             self._persist(send)
+            self._backlogs.publish()
         if (retry := retries.unsent(message)) is not None:
             self._persist(partial(self._context.broker.enqueue, retry[0], delay=retry[1]))
         if self._backlogs.queues and (moved := disguise.moved(message))[0] in self._backlogs.queues:
@@ -113,6 +115,9 @@ class Hooks:
             logger.error("The message %s is dead-lettered. %s", message.message_id, error)
             message.fail()
             self._skip(message, str(error))
+        if self._backlogs.possible:
+            # Those with the same leases keep one place, or a free lease would wait for one that was on its way round.
+            local.name = f"messages:{crc32(repr(local.needs).encode()):x}"
         if (queue := disguise.moved(message)[0]) in self._backlogs.queues:
             if self._wait_on_this_thread(local, self._backlogs.size(queue)):
                 return local

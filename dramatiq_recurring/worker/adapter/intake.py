@@ -7,6 +7,7 @@ moved to a holding queue.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -40,6 +41,24 @@ def receive_successor(engine: Engine, message: MessageProxy) -> None:
     return engine.sender.skip(message)
 
 
+def close_consumer(thread: Any, unacknowledged: Sequence[MessageProxy] = ()) -> None:
+    """Stands in for a consumer thread's `close`, which forgets what it has fetched and not yet handed over."""
+    cache, buffer = getattr(thread.consumer, "message_cache", []), getattr(thread.consumer, "buffer", [])
+    fetched = (*map(Message.decode, filter(None, cache)), *buffer)
+    unacknowledged = [*unacknowledged, *map(MessageProxy, fetched)]
+    # Dramatiq may close the same consumer again.
+    cache[:] = buffer[:] = []
+    try:
+        if unacknowledged:
+            thread.requeue_messages(unacknowledged)
+    except Exception:
+        # The broker is down, and won't deliver them again while this worker lives. RabbitMQ would, but has no
+        # `requeue` that could fail.
+        for message in unacknowledged:
+            thread.handle_message(message)
+    type(thread).close(thread)
+
+
 def _due(successor: MessageProxy) -> int | None:
     return wakeup.due if (wakeup := messages.read_wakeup(successor)) else None
 
@@ -66,7 +85,7 @@ class Intake:
             thread.prefetch += ROOM
         #: How many of its messages may wait, and still leave it some prefetch for those behind them.
         self._room = thread.prefetch - (self._prefetch + 1) // 2 if engine.brokers.rabbitmq else ROOM
-        self._handle, self._idle, self._close = thread.handle_message, thread.handle_delayed_messages, thread.close
+        self._handle, self._idle = thread.handle_message, thread.handle_delayed_messages
         thread.handle_message, thread.handle_delayed_messages, thread.close = self.receive, self.step, self.close
 
     def receive(self, message: MessageProxy) -> None:
@@ -182,24 +201,9 @@ class Intake:
 
     def close(self) -> None:
         """The consumer is stopping, or has lost its connection."""
-        consumer = self._thread.consumer
         with suppress(Exception):
             self._take_successors()
         unmoved, self._moves = [delivery for delivery, _ in self._moves], []
         self._unfinished.done(len(unmoved))
         deliveries = self._take_out(2**63) + unmoved
-        # Dramatiq forgets what a Redis or Postgres consumer has fetched and not yet handed over.
-        cache, buffer = getattr(consumer, "message_cache", []), getattr(consumer, "buffer", [])
-        fetched = [MessageProxy(message) for message in (*map(Message.decode, filter(None, cache)), *buffer)]
-        # It may close the same consumer again.
-        cache[:] = buffer[:] = []
-        unacknowledged = [delivery.received for delivery in deliveries] + fetched
-        try:
-            if unacknowledged:
-                self._thread.requeue_messages(unacknowledged)
-        except Exception:
-            # The broker is down, and won't deliver them again while this worker lives. RabbitMQ would, but has no
-            # `requeue` that could fail.
-            for message in unacknowledged:
-                self.receive(message)
-        self._close()
+        close_consumer(self._thread, [delivery.received for delivery in deliveries])
