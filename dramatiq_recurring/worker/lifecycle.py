@@ -104,7 +104,7 @@ class Lifecycle:
         local, seen = claim.local, claim.seen
         if claim.finish is not None and (not claim.done or claim.unreadable is not None):
             self._writer.submit(claim.finish)
-        if not claim.done or seen is None or (local.needs and claim.unreadable is None and claim.outlived_a_deletion()):
+        if not claim.done or seen is None or (claim.unreadable is None and claim.outlived_a_deletion()):
             local.answer = claims.UNKNOWN
             if claim.taken:
                 self._writer.submit(Withdraw(self._context, claim))
@@ -247,8 +247,8 @@ class Lifecycle:
         local.ending, local.state = ending, PassState.ENDED
         chain = local.chain
         awaited = bool(local.needs) or (chain is not None and (chain.spec.sequence or chains.backfilling(chain)))
-        rushed = not awaited and share is None and self._sender.keeps and self._dispatcher.queue.rushed(local)
-        if rushed and ending is not None and (due := next_due(local, ending)) is not None:
+        stays = not awaited and share is None and self._sender.keeps
+        if stays and self._dispatcher.queue.rushed(local) and (due := next_due(local)) is not None:
             self._postponed.add(local)
             if not self._dispatcher.offer(successors.after(local, due)):
                 self.record_postponed()

@@ -10,22 +10,20 @@ import threading
 from itertools import takewhile
 
 from ..rules import grid, leases
-from ..rules.outcomes import Ending
 from ..rules.records import Outcome
-from ..rules.units import MILLISECOND, SECOND
+from ..rules.units import SECOND
 from .loops import IDLE, Alarm
 from .passes import LocalPass
+from .queue.threads import INSTANT
 from .sender import NEAR
 
-#: Beside a pass that takes longer than this, a write is too small a cost to be worth saving.
-_INSTANT = MILLISECOND
 
-
-def next_due(local: LocalPass, ending: Ending) -> int | None:
+def next_due(local: LocalPass) -> int | None:
     """When the chain is next due, if this pass's outcome may wait for that."""
-    chain, run, until = local.chain, local.run, ending.ended + NEAR
-    if ending.outcome is not Outcome.SUCCEEDED or ending.ended - ending.started > _INSTANT:
+    chain, run, ending = local.chain, local.run, local.ending
+    if ending is None or ending.outcome is not Outcome.SUCCEEDED or ending.ended - ending.started > INSTANT:
         return None
+    until = ending.ended + NEAR
     if chain is None or run is None or run is not chain.run or ending.next_in is not None:
         return None
     # A kill would have it recorded as lost, and an ended pass is not renewed.

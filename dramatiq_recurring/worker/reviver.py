@@ -30,9 +30,9 @@ _PERIOD = (800 * MILLISECOND, 950 * MILLISECOND)
 #: A worker that is behind with an actor leaves its due chains this long, and then takes them so that none starves.
 _LEFT_FOR_OTHERS = 5 * SECOND
 #: With this many passes in memory, a worker leaves the rest in the backend until they are nearly due.
-_CROWD = 8 * BATCH
+_MOST_IN_MEMORY = 8 * BATCH
 #: It then waits this long between pages, so that other processes find their share of a large import.
-_CROWDED_PAUSE = 200 * MILLISECOND
+_FULL_PAUSE = 200 * MILLISECOND
 
 
 class Reviver:
@@ -71,11 +71,11 @@ class Reviver:
             context.store.update([_Dispose([FLOOR_KEY, *idle])])
         self._left_alone = left_alone
         if more:
-            return _CROWDED_PAUSE if self._crowded() else 0
+            return _FULL_PAUSE if self._is_full() else 0
         return random.randint(*_PERIOD) - (context.clock.monotonic() - began)
 
-    def _crowded(self) -> bool:
-        return len(self._dispatcher.queue.waiting) + self._sender.spread >= _CROWD
+    def _is_full(self) -> bool:
+        return len(self._dispatcher.queue.waiting) + self._sender.spread >= _MOST_IN_MEMORY
 
     def _partitions(self) -> tuple[list[str], list[str]]:
         """The parts of the index to take from at once, and those to leave to others for a while."""
@@ -89,7 +89,7 @@ class Reviver:
 
     def _visit(self, due: Found) -> int:
         context = self._context
-        pace = context.pace._replace(horizon=NEAR) if self._crowded() else context.pace
+        pace = context.pace._replace(horizon=NEAR) if self._is_full() else context.pace
         keys = [
             key
             for key, snapshot in due.items()

@@ -24,7 +24,7 @@ from .timers import Timers
 LEAD = 30 * MILLISECOND
 #: Early claims are made up to this much earlier still, so that passes which fall due close together share one.
 _GATHER = LEAD // 2
-#: Instant passes are claimed ahead of free threads, since a call costs as much as several of them: up to this many,
+#: Brief passes are claimed ahead of free threads, since a call costs as much as several of them: up to this many,
 #: and this much work, which is as long as another actor then waits.
 _BATCH, _BATCH_WORK = 250, SLOW // 5
 #: Later than a few batches that fall due together would make a pass, and short of missing a one-second chain's next.

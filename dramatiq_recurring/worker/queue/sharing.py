@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 
 from ...rules.units import MILLISECOND, SECOND
+from .threads import INSTANT
 
 #: Sharing costs about a third of a millisecond, so this much work between two of them keeps that under 1%.
 _WORK_PER_SHARE = 40 * MILLISECOND
@@ -33,7 +34,7 @@ class Sharing:
     def share(self, took: int, now: int, since_due: int, period: int | None) -> float | None:
         """The load to offer a successor at, or None to keep it. Its pass ended `since_due` after it could begin."""
         self._add(min(took, SECOND) / _LATELY, now)
-        instant = took <= MILLISECOND
+        instant = took <= INSTANT
         if not instant:
             self._owed += min(took / _WORK_PER_SHARE, 1 / 2) * min(self._load, 1)
         behind = min(since_due / period, 1) if period else 0

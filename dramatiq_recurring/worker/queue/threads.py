@@ -8,8 +8,10 @@ from ...rules.units import MILLISECOND, MINUTE
 
 #: Waiting for a thread any longer would make a pass noticeably late. An actor that takes this long is slow.
 SLOW = 500 * MILLISECOND
-#: Dramatiq's other work goes on this often, however many passes there are. A pass that takes less is instant.
+#: Dramatiq's other work goes on this often, however many passes there are. A pass that takes less is brief.
 SLICE = 20 * MILLISECOND
+#: An instant pass takes no longer than this, so that a write or a share is much of what it costs.
+INSTANT = MILLISECOND
 
 
 class Threads:
