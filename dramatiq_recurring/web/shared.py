@@ -7,15 +7,18 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
 #: Seconds for which a reading is current, however cheap it was.
 FRESH = 1.5
-#: After a read, this many times its duration passes before the next, so reading takes a tenth of the time at most.
+#: After a read, this many times its duration passes before the next, and that again for each other slow reading that
+#: is being watched. So between them they take a tenth of the time at most.
 REST = 9
+#: Seconds for which a reading counts as watched. An open tab asks every 2.
+_WATCHED = 5.0
 #: Seconds from the start of a read for which a request waits for it, rather than show the one before.
 PATIENCE = 0.06
 #: The same when there is none before, or only an outdated one.
@@ -34,6 +37,8 @@ class Reading(Generic[T]):
     took: float = 0.0
     #: What went wrong with the latest read, if it failed.
     error: Exception | None = None
+    #: Seconds from the end of one read to the start of the next.
+    rest: float = FRESH
 
     @property
     def age(self) -> float:
@@ -42,14 +47,17 @@ class Reading(Generic[T]):
     @property
     def outdated(self) -> bool:
         """Whether it is older than steady watching would ever leave it."""
-        return self.error is not None or self.age > 2 * (FRESH + self.took * (REST + 1)) + 5
+        return self.error is not None or self.age > 2 * (self.took + self.rest) + 5
 
 
 class _Slot:
     def __init__(self) -> None:
         self.reading: Reading[Any] = Reading()
-        self.due = self.started = self.asked = 0.0
+        self.started = self.ended = self.asked = self.rest = 0.0
         self.reader: threading.Thread | None = None
+
+    def latest(self) -> Reading[Any]:
+        return replace(self.reading, rest=max(self.rest, self.reading.took * REST))
 
 
 class Shared:
@@ -64,12 +72,12 @@ class Shared:
     def get(self, key: Hashable, read: Callable[[], T], *, wait: bool = True) -> Reading[T]:
         """Starts `read` in the background if it is due, and waits for it only if it is likely to be quick."""
         slot = self._slots().refreshed(key, read)
-        before = slot.reading
+        before = slot.latest()
         cold = before.error is None and (before.value is None or before.outdated)
         patience = _COLD_PATIENCE if cold else PATIENCE if wait else 0
         if slot.reader is not None and before.took < patience:
             slot.reader.join(slot.started + patience - time.monotonic())
-        return slot.reading
+        return slot.latest()
 
     def expire(self) -> None:
         """Something has changed, so the next request for any key reads again."""
@@ -94,8 +102,10 @@ class _Slots:
             if len(self._slots) > _MOST_KEYS:
                 self._slots.popitem(last=False)
             now = slot.asked = time.monotonic()
+            slow = [s for s in self._slots.values() if s.reading.took * REST > FRESH and s.asked > now - _WATCHED]
+            slot.rest = slot.reading.took * REST * len(slow) if slot in slow else FRESH
             idle = slot.reader is None or not slot.reader.is_alive()
-            if idle and (now >= slot.due or slot.started <= self._expired):
+            if idle and (now >= slot.ended + slot.rest or slot.started <= self._expired):
                 reader = threading.Thread(target=_read, args=(slot, read), name="recurring-dashboard", daemon=True)
                 slot.started = now
                 reader.start()
@@ -128,4 +138,4 @@ def _read(slot: _Slot, read: Callable[[], object]) -> None:
         slot.reading = Reading(read(), slot.started, time.monotonic() - slot.started)
     except Exception as error:
         slot.reading = Reading(before.value, before.began, before.took, error)
-    slot.due = time.monotonic() + max(FRESH, slot.reading.took * REST)
+    slot.ended = time.monotonic()

@@ -69,6 +69,30 @@ def test_a_slow_reading_takes_a_tenth_of_the_time_and_holds_no_request_up(clock)
     assert reads == [1003, 1033]
 
 
+def test_slow_readings_share_that_tenth_while_they_are_watched(clock):
+    readings, reads = shared.Shared(), []
+
+    def watch(keys, seconds):
+        """Gives the part of the time that went on reading, and how many answers were called outdated."""
+        reads.clear()
+        until, outdated = clock.now + seconds, 0
+        while clock.now < until:
+            for key in keys:
+                outdated += readings.get(key, read).outdated
+                settle()
+            clock.now += 2
+        return len(reads) * 0.5 / seconds, outdated
+
+    def read():
+        clock.now += 0.5
+        return reads.append(clock.now) or True
+
+    for keys in (range(1), range(5), range(1)):
+        watch(keys, 30)
+        share, outdated = watch(keys, 300)
+        assert 0.07 < share < 0.11 and not outdated
+
+
 def test_a_reading_that_nobody_asks_for_is_not_renewed_and_is_dropped(monkeypatch):
     monkeypatch.setattr(shared, "FRESH", 0)
     monkeypatch.setattr(shared, "KEPT", 0.05)
