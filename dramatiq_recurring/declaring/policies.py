@@ -90,8 +90,12 @@ class Policies:
         """A sequence's options are defaults for its steps, but its `singleton` and `only_if` add to theirs."""
         fleet = {name: value for name, value in self._defaults.items() if name != "max_retries" or value == 0}
         shared = {name: value for name, value in sequence.options.items() if name != "renamed_from"}
-        options = fleet | shared | self._own(actor) | self._overrides.get(actor, {})
-        return self._build(actor, sequence.name, options, sequence.options)
+        own = self._own(actor) | self._overrides.get(actor, {})
+        for name in sorted(own.keys() & _TERMS - {"enabled"}):
+            raise DeclarationError(
+                f"{sequence.owner}: the step {actor!r} has {name}, which only a whole sequence can have. Move it there."
+            )
+        return self._build(actor, sequence.name, fleet | shared | own, sequence.options)
 
     def of_ordinary(self, actor: str) -> Policy:
         fleet = {

@@ -52,6 +52,7 @@ def test_a_broker_with_nowhere_to_keep_leases_is_refused(monkeypatch):
     [
         (["a", "hourly"], "the step 'hourly' has a schedule of its own"),
         (["a", "hourli"], "no actor named 'hourli'. Did you mean 'hourly'"),
+        (["a", "held"], "the step 'held' has paused, which only a whole sequence can have"),
         (["a", "a"], "lists the step 'a' more than once"),
         ([], "has no steps"),
         ("a", "is not a list"),
@@ -61,6 +62,7 @@ def test_a_bad_sequence_stops_the_boot(quick_world, steps, complaint):
     app = quick_world.app()
     app.actor(lambda: None, actor_name="a")
     app.actor(lambda: None, actor_name="hourly", recurring="every 1h")
+    app.actor(lambda: None, actor_name="held", paused=True)
     with pytest.raises(DeclarationError, match=f"Sequence 'ops'.*{complaint}"):
         app.recurring.sequence("ops", "every 1h", steps)
         dramatiq.Worker(app.broker).start()
