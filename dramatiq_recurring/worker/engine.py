@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from .. import telemetry
 from ..rules.leases import SHORTEST
-from ..rules.units import SECOND
+from ..rules.units import MINUTE, SECOND
 from .adapter import body, retries
 from .adapter.brokers import Brokers
 from .adapter.hooks import Hooks
@@ -26,6 +26,9 @@ from .reviver import Reviver
 from .runner import Runner
 from .sender import Sender
 from .writer import Writer
+
+#: Seldom, since on RabbitMQ each look in a holding queue costs a connection, and a line in its log.
+_PROBE_EVERY = 15 * MINUTE
 
 
 class Engine:
@@ -60,6 +63,7 @@ class Engine:
         ]
         self._threads: list[threading.Thread] = []
         self._closing = False
+        self._probe_at = 0
         telemetry.look_for_providers()
         retries.divert(context.broker)
         # Any actor may be given a chain at run time, or be called directly from another's pass.
@@ -82,8 +86,6 @@ class Engine:
         self.context.started_at = self.context.clock.monotonic()
         telemetry.watchers.append(self.announcer.watched)
         telemetry.stores.append(self.context.store)
-        for probe in self.brokers.probes():
-            self.sender.later(probe)
         self._threads = [loop.start(steps) for loop, steps in zip(self._loops, self._steps, strict=True)]
 
     def drain(self) -> None:
@@ -91,9 +93,6 @@ class Engine:
         self.context.stopping = True
         self.lifecycle.drain()
         self.sender.hurry()
-        if self._threads and not self.context.outage.within(SECOND):
-            # A message whose claim is given back must be waiting again by the time that its consumer closes.
-            self.flush()
 
     def flush(self) -> None:
         """Wait for outcomes to be written, for as long as a lease could outlast this process."""
@@ -115,6 +114,10 @@ class Engine:
         if self._closing and not self.context.running:
             self._close()
             return SECOND
+        if (now := self.context.clock.monotonic()) >= self._probe_at:
+            self._probe_at = now + _PROBE_EVERY
+            for probe in self.brokers.probes():
+                self.sender.later(probe)
         return self.reviver.step()
 
     def _close(self) -> None:

@@ -106,30 +106,6 @@ def test_graceful_restarts_neither_lose_nor_repeat_a_waiting_message(any_fleet):
     assert_no_overlap(fleet.events())
 
 
-def test_a_worker_that_stops_gives_back_what_it_has_fetched_and_not_looked_at(make_fleet, redis_server, handoff):
-    fleet = make_fleet(redis_server.url)
-    if not handoff:
-        fleet.without_handoff()
-    slow_consumer = """
-    class SlowConsumer(dramatiq.Middleware):
-        def before_delay_message(self, broker, message):
-            note("fetched")
-            time.sleep(0.2)
-
-    dramatiq.get_broker().add_middleware(SlowConsumer())
-    """
-    write_ledger(fleet, more=slow_consumer)
-    fleet.run("for n in range(300): refund.send_with_options(args=[n], delay=3_600_000)")
-    worker = fleet.start()
-    fleet.wait_for("fetched")
-    worker.terminate()
-    assert worker.wait() == 0
-
-    assert len(fleet.events("fetched")) < 300
-    with redis.Redis.from_url(redis_server.url) as client:
-        assert client.llen(f"{fleet.namespace}:{fleet.namespace}.DQ") == 300
-
-
 def test_the_postgres_broker_loses_no_waiting_message(make_fleet, postgres_server, namespace):
     """It keeps one row for each message id, so a copy that is sent before an acknowledgement can go with it."""
     fleet, count = make_fleet(postgres_broker_url(postgres_server, namespace), postgres_server.url), 200

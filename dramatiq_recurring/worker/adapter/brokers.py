@@ -116,7 +116,7 @@ class Brokers:
             broker.channel.basic_publish("", xq_name(queue), plain.encode(), BasicProperties(delivery_mode=2))
 
     def probes(self) -> list[Callable[[], None]]:
-        """A look in each declared lease's holding queue, in case the backend has lost its note of one."""
+        """A look in each declared lease's holding queue, in case the backend has no note of one."""
         context = self._context
         names = {
             holding_queue(policy.actor.queue_name, label): policy.actor.queue_name
@@ -141,8 +141,8 @@ class Brokers:
             try:
                 return bool(broker.channel.queue_declare(name, passive=True).method.message_count)
             finally:
-                # RabbitMQ closes the channel if there is no such queue.
-                del broker.channel
+                # RabbitMQ closes the channel if there is no such queue, and would drop the connection while it idled.
+                del broker.connection
         consumer = broker.consume(name, prefetch=1, timeout=0)
         try:
             if (message := next(consumer)) is not None:

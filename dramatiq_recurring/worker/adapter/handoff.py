@@ -23,8 +23,11 @@ from dramatiq.middleware import Interrupt
 from ..engine import Engine
 from ..loops import logger
 from ..queue.run_queue import Ordinary
-from . import disguise
-from .intake import Intake, close_consumer
+from . import disguise, messages
+from .closing import Closer
+from .intake import Intake
+
+_CONSUMER_METHODS = ("handle_message", "handle_delayed_messages", "post_process_message", "requeue_messages", "close")
 
 
 def queues(worker: Worker) -> frozenset[str]:
@@ -40,7 +43,7 @@ def usable(worker: Worker) -> bool:
         "the arguments of WorkerThread": thread is not None
         and set(inspect.signature(thread).parameters) == {"broker", "consumers", "work_queue", "worker_timeout"},
     }
-    for method in ("handle_message", "handle_delayed_messages", "post_process_message", "requeue_messages", "close"):
+    for method in _CONSUMER_METHODS:
         needs[f"ConsumerThread.{method}"] = hasattr(consumer, method)
     obstacle = next((what for what, present in needs.items() if not present), None)
     if obstacle is not None:
@@ -73,22 +76,18 @@ def adopt(engine: Engine | None, thread: Any) -> None:
     """Called on each consumer's thread, before it connects."""
     if hasattr(thread, "post_process_message"):
         thread.post_process_message = partial(disguise.settle, thread, thread.post_process_message)
-    if hasattr(thread, "requeue_messages"):
-        thread.close = partial(close_consumer, thread)
     if isinstance(queue := getattr(thread, "work_queue", None), SharedQueue):
         name = thread.queue_name
         if name != q_name(name) and q_name(name) in queue.engine.backlogs.queues:
             # Nothing is delayed on a holding queue, and on Postgres each consumer keeps a connection.
             thread.stop()
-        Intake(queue.engine, thread, queue)
-    elif engine is not None and thread.queue_name in engine.backlogs.queues:
+        Closer(thread, Intake(queue.engine, thread, queue).close)
+        return
+    if all(hasattr(thread, name) for name in ("delay_queue", *_CONSUMER_METHODS)):
+        Closer(thread)
+    if engine is not None and thread.queue_name in engine.backlogs.queues:
         # Each of these may keep a thread while it waits, and more than a few only get in each other's way.
         thread.prefetch = min(max(engine.context.threads // 2, 1), 4)
-
-
-def unpack(item: Any) -> tuple[int, Any]:
-    """The priority and the message of an item in the worker's queue, which before Dramatiq 2.2 is just that pair."""
-    return item if isinstance(item, tuple) else (item.priority, item.message)
 
 
 class SharedQueue:
@@ -115,7 +114,7 @@ class SharedQueue:
             items = self._inner.queue[:]
         while items:
             item = heappop(items)
-            priority, message = unpack(item)
+            priority, message = messages.unpack(item)
             yield Ordinary(message.actor_name, priority, item)
 
     def remove(self, item: object) -> None:
@@ -148,6 +147,5 @@ class SharedQueue:
         with self._inner.mutex:
             self._inner.unfinished_tasks += 1
 
-    def done(self, count: int = 1) -> None:
-        for _ in range(count):
-            self._inner.task_done()
+    def done(self) -> None:
+        self._inner.task_done()

@@ -7,12 +7,10 @@ moved to a holding queue.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from dramatiq import Message
 from dramatiq.broker import MessageProxy
 from dramatiq.common import q_name
 
@@ -41,24 +39,6 @@ def receive_successor(engine: Engine, message: MessageProxy) -> None:
     return engine.sender.skip(message)
 
 
-def close_consumer(thread: Any, unacknowledged: Sequence[MessageProxy] = ()) -> None:
-    """Stands in for a consumer thread's `close`, which forgets what it has fetched and not yet handed over."""
-    cache, buffer = getattr(thread.consumer, "message_cache", []), getattr(thread.consumer, "buffer", [])
-    fetched = (*map(Message.decode, filter(None, cache)), *buffer)
-    unacknowledged = [*unacknowledged, *map(MessageProxy, fetched)]
-    # Dramatiq may close the same consumer again.
-    cache[:] = buffer[:] = []
-    try:
-        if unacknowledged:
-            thread.requeue_messages(unacknowledged)
-    except Exception:
-        # The broker is down, and won't deliver them again while this worker lives. RabbitMQ would, but has no
-        # `requeue` that could fail.
-        for message in unacknowledged:
-            thread.handle_message(message)
-    type(thread).close(thread)
-
-
 def _due(successor: MessageProxy) -> int | None:
     return wakeup.due if (wakeup := messages.read_wakeup(successor)) else None
 
@@ -72,6 +52,8 @@ class Intake:
         self._holding = self._name in engine.backlogs.queues
         self._successors: list[MessageProxy] = []
         self._moves: list[tuple[Delivery, Need]] = []
+        #: Each message that needs a lease, by its proxy's id, from its arrival until it is settled, moved or let go.
+        self._in_hand: dict[int, LocalPass] = {}
         self._raised = False
         self._sweep_at = 0
         self._prefetch: int = thread.prefetch
@@ -86,7 +68,7 @@ class Intake:
         #: How many of its messages may wait, and still leave it some prefetch for those behind them.
         self._room = thread.prefetch - (self._prefetch + 1) // 2 if engine.brokers.rabbitmq else ROOM
         self._handle, self._idle = thread.handle_message, thread.handle_delayed_messages
-        thread.handle_message, thread.handle_delayed_messages, thread.close = self.receive, self.step, self.close
+        thread.handle_message, thread.handle_delayed_messages = self.receive, self.step
 
     def receive(self, message: MessageProxy) -> None:
         options = message.options
@@ -108,6 +90,7 @@ class Intake:
             return self._handle(message)  # type: ignore[no-any-return]
         local.delivery = delivery = Delivery(self, message, plain, moved_for, self._context.clock.monotonic())
         self._unfinished.add()
+        self._in_hand[id(message)] = local
         if moved_for:
             self._engine.backlogs.count(self._name, moved_for, in_hand=1)
         elif (need := self._backlog_ahead(plain, local)) is not None:
@@ -164,7 +147,8 @@ class Intake:
                     for delivery, _ in moves:
                         consumer.ack(delivery.received)
             finally:
-                self._unfinished.done(len(moves))
+                for delivery, _ in moves:
+                    self._let_go(delivery)
             engine.backlogs.publish()
         # Waiting messages don't use up the prefetch, so that those behind them are still reached.
         extra = ROOM if moving else min(len(engine.dispatcher.queue.blocked), ROOM)
@@ -176,19 +160,20 @@ class Intake:
         now = self._context.clock.monotonic()
         self._sweep_at = now + _LONGEST_STAY // 10
         for delivery in self._take_out(now - _LONGEST_STAY):
-            consumer.known_tags.discard(tag := delivery.received._tag)
-            consumer.connection.add_callback_threadsafe(partial(consumer.channel.basic_nack, tag, requeue=True))
+            if (tag := delivery.received._tag) in consumer.known_tags:
+                consumer.known_tags.remove(tag)
+                consumer.connection.add_callback_threadsafe(partial(consumer.channel.basic_nack, tag, requeue=True))
+            self._let_go(delivery)
 
     def _take_out(self, arrived_by: int) -> list[Delivery]:
         def ours(local: LocalPass) -> bool:
             return local.delivery is not None and local.delivery.source is self and local.delivery.arrived <= arrived_by
 
-        deliveries = [local.delivery for local in self._engine.dispatcher.remove(ours) if local.delivery]
-        for delivery in deliveries:
-            self._let_go(delivery, waiting=0)
-        return deliveries
+        return [local.delivery for local in self._engine.dispatcher.remove(ours) if local.delivery]
 
-    def _let_go(self, delivery: Delivery, waiting: int) -> None:
+    def _let_go(self, delivery: Delivery, waiting: int = 0) -> None:
+        if self._in_hand.pop(id(delivery.received), None) is None:
+            return
         if delivery.moved_for:
             self._engine.backlogs.count(self._name, delivery.moved_for, waiting=waiting, in_hand=-1)
         self._unfinished.done()
@@ -199,11 +184,14 @@ class Intake:
         finally:
             self._let_go(delivery, waiting=-1)
 
-    def close(self) -> None:
-        """The consumer is stopping, or has lost its connection."""
+    def close(self) -> list[MessageProxy]:
+        """The consumer is stopping, or has lost its connection. Gives the messages that are to go back."""
         with suppress(Exception):
             self._take_successors()
-        unmoved, self._moves = [delivery for delivery, _ in self._moves], []
-        self._unfinished.done(len(unmoved))
-        deliveries = self._take_out(2**63) + unmoved
-        close_consumer(self._thread, [delivery.received for delivery in deliveries])
+        deliveries, self._moves = self._take_out(2**63) + [delivery for delivery, _ in self._moves], []
+        if self._context.stopping:
+            # None will begin now, not even one that is being claimed, or whose claim is being given back.
+            deliveries = [p.delivery for p in tuple(self._in_hand.values()) if p.delivery and p.thread is None]
+        for delivery in deliveries:
+            self._let_go(delivery)
+        return [delivery.received for delivery in deliveries]

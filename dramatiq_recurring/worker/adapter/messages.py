@@ -66,6 +66,11 @@ def of_sent(context: Context, message: MessageProxy) -> LocalPass:
     return LocalPass(policy=policy, name=f"message:{message.message_id}", needs=needs, due=context.clock.now())
 
 
+def unpack(item: Any) -> tuple[int, Any]:
+    """The priority and the message of an item in a worker's queues, which before Dramatiq 2.2 is just that pair."""
+    return item if isinstance(item, tuple) else (item.priority, item.message)
+
+
 class Successors:
     """Makes the messages of one process."""
 

@@ -53,7 +53,7 @@ class SteppedWorker:
         """Run what is next, and give whether there was anything."""
         before = self._engine.runner.served
         try:
-            self._thread.process_message(handoff.unpack(self._worker.work_queue.get(timeout=0))[1])
+            self._thread.process_message(messages.unpack(self._worker.work_queue.get(timeout=0))[1])
         except Empty:
             return self._engine.runner.served > before
         return True
@@ -61,7 +61,7 @@ class SteppedWorker:
     def close(self) -> None:
         for due, message in self.delayed:
             self._send_on(message, max((due - self._clock.now()) // MILLISECOND, 1))
-        for _, message in map(handoff.unpack, iter_queue(self._worker.work_queue)):
+        for _, message in map(messages.unpack, iter_queue(self._worker.work_queue)):
             self._requeue(self._worker.consumers[message.queue_name], [message])
         for thread in self._worker.consumers.values():
             thread.close()

@@ -27,7 +27,7 @@ from dramatiq.threading import raise_thread_exception
 from dramatiq.worker import ConsumerThread, WorkerThread
 from dramatiq_postgres import PostgresBroker
 
-from dramatiq_recurring.worker.adapter import apps, enqueueing, handoff, intake
+from dramatiq_recurring.worker.adapter import apps, enqueueing, handoff, intake, messages
 from tests import servers
 from tests.brokers import postgres_broker_url
 from tests.fleet import ROOT, wait_until
@@ -112,7 +112,7 @@ def test_handoff_can_read_a_queued_messages_priority():
     thread = consumer_thread(StubBroker())
     thread.handle_message(proxy := MessageProxy(message()))
     [item] = thread.work_queue.queue
-    assert handoff.unpack(item) == (7, proxy)
+    assert messages.unpack(item) == (7, proxy)
 
 
 def test_handoff_can_add_a_queue_to_a_running_worker_with_a_whitelist(start):
