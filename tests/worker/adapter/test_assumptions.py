@@ -146,6 +146,25 @@ def test_intake_can_change_a_consumer_thread_on_that_thread_before_it_connects(s
     assert asked == [77]
 
 
+def test_a_consumer_thread_has_replaced_its_delay_queue_when_it_closes_over_a_lost_connection(start, monkeypatch):
+    monkeypatch.setattr(dramatiq.worker, "CONSUMER_RESTART_DELAY_SECS", 0.01)
+    broker, closes = StubBroker(), []
+
+    def refuse(**_):
+        raise dramatiq.ConnectionClosed("down")
+
+    class Adopting(Middleware):
+        def after_consumer_thread_boot(self, broker, thread):
+            first = thread.delay_queue
+            thread.close = lambda: closes.append(thread.delay_queue is first)
+
+    broker.consume = refuse
+    broker.add_middleware(Adopting())
+    broker.declare_queue("default")
+    start(broker)
+    assert wait_until(lambda: closes)[0] is False
+
+
 def test_processing_can_run_a_message_on_a_thread_that_was_never_started():
     calls = Calls("before_process_message after_process_message")
     assert process(StubBroker([calls]), lambda: calls.calls.append("body"))[1] == ["default", "done"]
