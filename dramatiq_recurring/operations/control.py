@@ -17,7 +17,7 @@ from ..backends.store import BATCH, NONSENSE, Apply, Edit
 from ..declaring.declarations import ActorLike, actor_name
 from ..declaring.options import Duration, ScheduleLike
 from ..errors import BackendError, ChainNotFound
-from ..rules import actions, chains, grid
+from ..rules import actions, chains, changes, grid
 from ..rules.records import BACKFILLS_KEY, Cause, Chain, Entry, Outcome, Record, chain_key
 from ..rules.terms import terms
 from ..rules.units import from_datetime, to_datetime
@@ -56,8 +56,8 @@ class Control(Reports):
         matched = self._select(name)
         selected = [each for each, enabled in matched.items() if enabled]
         if not selected:
-            raise ValueError(f"{min(matched)!r} is switched off, by {chains.SWITCHED_OFF}. Change it there.")
-        self._act(selected, chains.resume, "resume", by)
+            raise ValueError(f"{min(matched)!r} is switched off, by {changes.SWITCHED_OFF}. Change it there.")
+        self._act(selected, changes.resume, "resume", by)
         return selected
 
     def trigger(self, name: ActorLike, at: datetime | None = None, *, by: str | None = None) -> Triggered:

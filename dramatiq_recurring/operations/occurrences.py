@@ -7,7 +7,7 @@ from datetime import datetime
 from itertools import islice
 
 from ..rules import chains, grid
-from ..rules.records import Cause, Chain, Record
+from ..rules.records import Cause, Chain, Record, Run
 from ..rules.terms import terms
 from ..rules.units import SECOND, from_datetime, to_datetime
 from ..schedules import parse_zone
@@ -82,15 +82,26 @@ def to_come(record: Record, chain: Chain, start: int | None, end: int, now: int)
     running = held == (Cause.SCHEDULE, chain.run.occurrence)
     if chain.run.due < now and not running:
         chain = chains.catch_up(chain, now)
-    if (run := chain.run) is None:
+    yield from _scheduled(chain, running, start, end, now)
+
+
+def _scheduled(chain: Chain, running: bool, start: int | None, end: int, now: int) -> Iterator[tuple[int, str, Cause]]:
+    name, run = chain.name, chain.run
+    if run is None:
         return
     if not running and (start or 0) <= (due := max(run.due, now)) <= end:
         yield due, name, Cause.SCHEDULE
+    yield from ((max(occurrence, now), name, Cause.SCHEDULE) for occurrence in _after(chain, run, start, end, now))
+    if chains.override(chain) and grid.not_before(chain, end + 1, end) is None:
+        last = max(grid.latest(chain, end) or 0, run.occurrence)
+        yield from _scheduled(chains.after_override(chain, last, max(last, now)), False, start, end, now)
+
+
+def _after(chain: Chain, run: Run, start: int | None, end: int, now: int) -> Iterator[int]:
     spec, first = chain.spec, grid.following(chain, run, max(run.due, now))
     if first is None or first > end:
-        return
+        return iter(())
     phase = first if grid.cadence(spec.schedule).fixed_delay else chain.phase
     if start is not None and first < start:
         first = grid.after(spec.schedule, phase, start - 1)
-    for occurrence in grid.walk(spec.schedule, phase, first, min(end + 1, terms(spec.options).ends_at or end + 1) - 1):
-        yield max(occurrence, now), name, Cause.SCHEDULE
+    return grid.walk(spec.schedule, phase, first, min(end + 1, terms(spec.options).ends_at or end + 1) - 1)

@@ -16,7 +16,7 @@ from ..declaring import declarations
 from ..declaring import options as opts
 from ..declaring.catalog import Catalog
 from ..errors import BackendError, DeclarationError
-from ..rules import chains, grid
+from ..rules import chains, changes, grid
 from ..rules.records import CHAIN_PREFIX, Chain, Record, Spec, chain_key, escape
 from .names import name_in
 
@@ -145,8 +145,8 @@ class _Put(Edit):
         if own.chain is None and old is not None and _owner(old) == self._former:
             # Workers move it, once none has the old actor.
             spec = replace(spec, steps=(replace(spec.steps[0], actor=self._former),))
-            return own, chains.adopt(records[1], old.name, spec, now)
-        return records if self.taken else (chains.adopt(own, self.name, spec, now), *records[1:])
+            return own, changes.adopt(records[1], old.name, spec, now)
+        return records if self.taken else (changes.adopt(own, self.name, spec, now), *records[1:])
 
 
 class _Drop(Edit):

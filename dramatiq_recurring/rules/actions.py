@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from . import chains, grid, outcomes
+from . import chains, changes, grid, outcomes
 from .records import NO_ORDERS, ActionEntry, Backfill, Chain, OverrideOrder, Record, Run
 
 
@@ -55,9 +55,10 @@ def reschedule(schedule: str | None, by: str, record: Record, chain: Chain, now:
     if schedule == (before and before.schedule) and schedule in (None, chain.spec.schedule):
         return chain
     declared = chains.declared_schedule(chain)
-    chain = chains.with_override(chain, None if schedule is None else OverrideOrder(schedule, declared, by, now))
+    phase = before.phase if before else chain.phase
+    chain = chains.with_override(chain, None if schedule is None else OverrideOrder(schedule, declared, by, now, phase))
     spec = replace(chain.spec, schedule=schedule or declared)
     if schedule is None and chain.run is None and grid.cadence(declared).once is not None:
         # It was a one-off that was moved, and it has had its pass.
         return replace(chain, spec=spec)
-    return chains.edit(record, chain, spec, now)
+    return changes.edit(record, chain, spec, now, phase if schedule is None else None)

@@ -1,4 +1,4 @@
-"""What a chain runs next, when its successor is sent, and what a declaration or an edit does to it."""
+"""What a chain runs next, and when its successor is sent."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from . import grid, renames
+from . import grid
 from .records import NO_ORDERS, Backfill, Cause, Chain, OverrideOrder, Record, Run, Spec, StepState
 from .terms import terms
 from .units import DAY, MINUTE, SECOND
@@ -17,8 +17,6 @@ _KEPT = {"skip": 0, "once": 1, "all": CATCH_UP_LIMIT}
 
 #: How overdue a one-off may be, and how long a run-time one is remembered after its pass.
 ONE_OFF_GRACE = 7 * DAY
-#: The reason for the pause of a chain that is not `enabled`.
-SWITCHED_OFF = "enabled = false in the jobs file"
 
 NO_STATE = StepState()
 
@@ -41,6 +39,17 @@ BROKERED = Pace(MINUTE, 4 * SECOND, 5 * MINUTE)
 
 def new_run(spec: Spec, occurrence: int | None, missed: int = 0) -> Run | None:
     return None if occurrence is None else Run(occurrence, occurrence, spec.steps[0].actor, missed=missed)
+
+
+def run_after(chain: Chain, run: Run, ended: int, reached: int) -> Run | None:
+    """The scheduled run that follows this one. `reached` is the time up to which occurrences have had their pass."""
+    following = new_run(chain.spec, grid.following(chain, run, ended))
+    if run.next_in is None or chain.spec.catch_up != "all":
+        return following
+    # The pass that `next_in` asks for goes ahead of the occurrences that are still to be caught up.
+    if (owed := grid.not_before(chain, reached + 1, ended)) is None or owed > ended:
+        return following
+    return replace(following, resume_after=reached) if following else new_run(chain.spec, owed)
 
 
 def part_way(chain: Chain, run: Run | None) -> bool:
@@ -117,7 +126,7 @@ def catch_up(chain: Chain, now: int) -> Chain:
     missed, occurrence = grid.pass_over(chain, run.occurrence, now, _KEPT[chain.spec.catch_up])
     if not missed:
         return chain
-    return lapse(_miss(chain, run, missed, occurrence, owed=chain.spec.catch_up == "skip"), now)
+    return lapse(miss(chain, run, missed, occurrence, owed=chain.spec.catch_up == "skip"), now)
 
 
 def _within_terms(chain: Chain, run: Run, now: int) -> Chain:
@@ -133,10 +142,10 @@ def _within_terms(chain: Chain, run: Run, now: int) -> Chain:
     missed = grid.count(chain, run.occurrence, now - allowed - 1)
     following = grid.not_before(chain, now - allowed, now)
     # Missing what fell during a pause is no fault, unless nothing follows.
-    return _miss(chain, run, missed, following, owed=run.occurrence >= chain.since or following is None)
+    return miss(chain, run, missed, following, owed=run.occurrence >= chain.since or following is None)
 
 
-def _miss(chain: Chain, run: Run, missed: int, occurrence: int | None, *, owed: bool) -> Chain:
+def miss(chain: Chain, run: Run, missed: int, occurrence: int | None, *, owed: bool) -> Chain:
     marks = owe(chain, run.step, run.occurrence) if owed else chain.marks
     return replace(
         chain, run=new_run(chain.spec, occurrence, run.missed + missed), missed=chain.missed + missed, marks=marks
@@ -149,8 +158,13 @@ def lapse(chain: Chain, now: int) -> Chain:
     if order is None or chain.run is not None or grid.cadence(order.declared).once is not None:
         return chain
     spec = replace(chain.spec, schedule=order.declared)
-    phase, first = grid.begin(chain.name, spec, now, chain.previous)
+    phase, first = grid.begin(chain.name, spec, now, chain.previous, order.phase)
     return replace(with_override(chain, None), spec=spec, phase=phase, run=new_run(spec, first))
+
+
+def after_override(chain: Chain, last: int, now: int) -> Chain:
+    """The chain as it will be once its `last` occurrence has run. It has no run unless an override then gives way."""
+    return lapse(replace(chain, run=None, previous=last), now)
 
 
 def removal_at(chain: Chain) -> int | None:
@@ -239,47 +253,9 @@ def move_on(chain: Chain, order: Backfill, run: Run, now: int) -> Backfill:
         order,
         run=None if occurrence is None else Run(occurrence, now, step, alone=run.alone, rerun=True),
         done=done,
-        failed=order.failed + order.failing,
-        failures=(*order.failures, run.occurrence)[:10] if order.failing else order.failures,
-        failing=False,
+        failed=order.failed + run.failing,
+        failures=(*order.failures, run.occurrence)[:10] if run.failing else order.failures,
     )
-
-
-def resume(record: Record, chain: Chain, now: int) -> Chain:
-    if chain.paused is None:
-        return chain
-    run = chain.run
-    overdue = run is not None and run.occurrence < now and not _begun(record, chain)
-    if run and overdue and chain.spec.catch_up == "skip" and not grid.cadence(chain.spec.schedule).fixed_delay:
-        missed = grid.count(chain, run.occurrence, now - 1)
-        chain = lapse(_miss(chain, run, missed, grid.not_before(chain, now, now), owed=False), now)
-    return unsent(replace(chain, paused=None, since=now), now)
-
-
-def adopt(record: Record, name: str, spec: Spec, now: int) -> Record:
-    """Create the chain, or give it this spec. An operator's override goes on standing in for its schedule."""
-    chain, limits = record.chain, terms(spec.options)
-    if chain is None:
-        phase, first = grid.begin(name, spec, now)
-        if first is not None and now - first > ONE_OFF_GRACE:
-            first = None
-        paused = "" if limits.paused else None if limits.enabled else SWITCHED_OFF
-        chain = Chain(name, spec, now, phase, new_run(spec, first), paused=paused)
-        return replace(record, chain=unsent(chain, now), renamed_to="")
-    if spec.sequence and (steps := renames.renamed_steps(chain, spec)):
-        if running(record):
-            return record
-        chain = renames.rename_steps(chain, steps)
-    if (order := override(chain)) is not None and order.declared != spec.schedule:
-        # One that has run out has nothing to set against a new time.
-        order = replace(order, declared=spec.schedule) if chain.run else None
-        chain = with_override(chain, order)
-    chain = edit(record, chain, replace(spec, schedule=order.schedule) if order else spec, now)
-    if not limits.enabled and chain.paused is None:
-        chain = replace(chain, paused=SWITCHED_OFF)
-    elif limits.enabled and chain.paused == SWITCHED_OFF:
-        chain = resume(record, chain, now)
-    return wake_backfill(record if chain is record.chain else replace(record, chain=chain), now)
 
 
 def wake_backfill(record: Record, now: int) -> Record:
@@ -289,60 +265,3 @@ def wake_backfill(record: Record, now: int) -> Record:
         return record
     resting = chain.attend_at is None or (chain.attend_at > now and not chain.copies)
     return replace(record, chain=unsent(chain, now)) if resting else record
-
-
-def edit(record: Record, chain: Chain, spec: Spec, now: int) -> Chain:
-    """Give a chain another spec. Its due time moves only if the schedule, its bounds or its jitter have changed."""
-    if chain.spec == spec:
-        return chain
-    begun = _begun(record, chain)
-    if spec.jitter != chain.spec.jitter:
-        chain = _shift(chain, grid.jitter_offset(chain.name, spec) - grid.jitter_offset(chain.name, chain.spec), begun)
-    if spec.schedule != chain.spec.schedule or _rebounded(chain, spec, now):
-        chain = _reschedule(chain, spec, now, begun)
-    chain = replace(chain, spec=spec)
-    # A running pass keeps its position, and is realigned when it ends.
-    return chain if running(record) else unsent(realign(chain, now), now)
-
-
-def _begun(record: Record, chain: Chain) -> bool:
-    """Whether the scheduled run has had a pass, or is having one."""
-    held = record.hold is not None and record.hold.cause is Cause.SCHEDULE
-    return chain.run is not None and (held or bool(chain.run.done or chain.run.attempts))
-
-
-def _rebounded(chain: Chain, spec: Spec, now: int) -> bool:
-    """Whether new bounds shut out the next occurrence, or may let an earlier one in."""
-    old, new, run = terms(chain.spec.options), terms(spec.options), chain.run
-    if (old.starts_at, old.ends_at) == (new.starts_at, new.ends_at):
-        return False
-    if run is None:
-        return grid.cadence(spec.schedule).once is None or not (chain.previous or chain.missed)
-    waiting = old.starts_at != new.starts_at and (old.starts_at or 0) > now
-    return waiting or grid.bounded(spec, chain.phase, run.occurrence) != run.occurrence
-
-
-def _reschedule(chain: Chain, spec: Spec, now: int, begun: bool) -> Chain:
-    """A run that has begun goes on, retries included. So does an overdue occurrence that both schedules have."""
-    run = chain.run
-    # A pass is claimed a little before its time, so one that has begun may be for an occurrence still to come.
-    since, previous = (max(now, run.occurrence), run.occurrence) if run and begun else (now, chain.previous)
-    phase, first = grid.begin(chain.name, spec, since, previous)
-    if run is None:
-        return replace(chain, since=now, phase=phase, run=new_run(spec, first))
-    start = (run.resume_after or run.occurrence) + 1 if begun else run.occurrence
-    first = grid.shared(chain, spec, phase, start, now) or first
-    run = (
-        replace(run, resume_after=max(first - 1, run.occurrence) if first else since) if begun else new_run(spec, first)
-    )
-    return replace(chain, since=now, phase=phase, run=run)
-
-
-def _shift(chain: Chain, by: int, begun: bool) -> Chain:
-    """Move the same occurrences. Starting afresh could repeat one or lose one."""
-    run = chain.run
-    if run is not None and begun:
-        run = replace(run, resume_after=(run.resume_after or run.occurrence) + by)
-    elif run is not None:
-        run = replace(run, occurrence=run.occurrence + by, due=run.due + by)
-    return replace(chain, phase=chain.phase + by, run=run)

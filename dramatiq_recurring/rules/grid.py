@@ -71,18 +71,25 @@ def jitter_offset(name: str, spec: Spec) -> int:
     return int.from_bytes(blake2b(name.encode(), digest_size=8).digest()) % spec.jitter if spec.jitter else 0
 
 
-def begin(name: str, spec: Spec, now: int, previous: int | None = None) -> tuple[int, int | None]:
-    """The phase and first occurrence of a new schedule. `previous` is the last occurrence under the old one."""
+def begin(
+    name: str, spec: Spec, now: int, previous: int | None = None, kept: int | None = None
+) -> tuple[int, int | None]:
+    """The phase and first occurrence of a new schedule.
+
+    `previous` is the last occurrence under the old one, and `kept` the phase of a fixed rate that is taken up again.
+    """
     phase = offset = jitter_offset(name, spec)
-    _, interval, _, start, once = cadence(spec.schedule)
+    _, interval, fixed_delay, start, once = cadence(spec.schedule)
     first: int | None
     if once is not None:
-        first = once + offset
+        first = None if previous == once + offset else once + offset
     elif not interval:
         first = after(spec.schedule, offset, now)
     elif start is not None:
         phase = start + offset
         first = phase if phase >= now else after(spec.schedule, phase, now)
+    elif kept is not None and not fixed_delay:
+        phase, first = kept, max(kept, after(spec.schedule, kept, now) or 0)
     else:
         first = max(now, terms(spec.options).starts_at or 0) + offset
         phase = first = first if previous is None else max(first, previous + interval)

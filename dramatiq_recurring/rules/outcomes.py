@@ -79,29 +79,35 @@ def settle(chain: Chain, hold: Hold, ending: Ending) -> Chain:
         return replace(chain, last=entry, recent=recent, passes=chain.passes + 1)
 
     well = outcome is Outcome.SUCCEEDED or outcome is Outcome.SKIPPED
-    marks = chain.marks
+    marks, step_state = chain.marks, chain.marks.get(hold.step, chains.NO_STATE)
     # Running some old occurrence again says nothing of how up to date the chain is.
-    if well and (not run.rerun or run.occurrence >= (chain.previous or chain.since)):
-        step_state = marks.get(hold.step, chains.NO_STATE)
+    if well and (
+        not run.rerun or run.occurrence >= (chain.previous or min(chain.since, step_state.owed or chain.since))
+    ):
         succeeded_at = ending.started if outcome is Outcome.SUCCEEDED else step_state.succeeded_at
         marks = {**marks, hold.step: StepState(step_state.state, succeeded_at, ending.ended)}
     elif not well and hold.cause is Cause.SCHEDULE:
         marks = chains.owe(chain, hold.step, run.occurrence)
+    elif not well and run.rerun and again is None:
+        run = replace(run, failing=True)
 
     rest = again or _onwards(chain, run, hold, ending)
     scheduled, previous = chain.run, chain.previous
     if hold.cause is Cause.SCHEDULE:
-        scheduled = rest or chains.new_run(chain.spec, grid.following(chain, run, ending.ended))
+        scheduled = rest or chains.run_after(chain, run, ending.ended, run.resume_after or run.occurrence)
         previous = run.occurrence
     else:
-        chain = _move_request_on(chain, order, run, rest, well or again is not None, ending.ended)
+        chain = _move_request_on(chain, order, run, rest, ending.ended)
         if rest is None and not chains.part_way(chain, scheduled):
             if run.next_in is not None:
-                scheduled = chains.new_run(chain.spec, grid.following(chain, run, ending.ended))
-            elif scheduled and run.rerun and well and not run.alone and scheduled.occurrence == run.occurrence:
-                # The schedule still owed this very occurrence, or a retry of it. That is now done.
-                scheduled = chains.new_run(chain.spec, grid.following(chain, scheduled, ending.ended))
-                previous = run.occurrence
+                reached = (scheduled.resume_after or scheduled.occurrence - 1) if scheduled else ending.ended
+                scheduled = chains.run_after(chain, run, ending.ended, reached)
+            elif run.rerun and not run.failing and not run.alone:
+                caught_up = chains.catch_up(chain, run.occurrence)
+                if (owed := caught_up.run) is not None and owed.occurrence == run.occurrence:
+                    # The schedule still owed this very occurrence, or a retry of it. That is now done.
+                    scheduled = chains.new_run(chain.spec, grid.following(caught_up, owed, ending.ended))
+                    chain, previous = caught_up, run.occurrence
     chain = replace(
         chain,
         run=scheduled,
@@ -117,11 +123,11 @@ def settle(chain: Chain, hold: Hold, ending: Ending) -> Chain:
     return chain if chain.run else chains.lapse(chain, ending.ended)
 
 
-def _move_request_on(chain: Chain, order: Backfill | None, run: Run, rest: Run | None, well: bool, now: int) -> Chain:
+def _move_request_on(chain: Chain, order: Backfill | None, run: Run, rest: Run | None, now: int) -> Chain:
     """Put `rest` in the place of an operator's run: the backfill's if there is an `order`, else the first trigger."""
     if order is None:
         return replace(chain, triggers=(rest, *chain.triggers[1:]) if rest else chain.triggers[1:])
-    order = replace(order, run=rest, failing=order.failing or not well)
+    order = replace(order, run=rest)
     return chains.with_backfill(chain, order if rest else chains.move_on(chain, order, run, now))
 
 
@@ -142,6 +148,8 @@ def _again(chain: Chain, run: Run, hold: Hold, ending: Ending) -> Run | None:
     elif ending.outcome is Outcome.FAILED and ending.retry_in is not None and hold.cause is Cause.SCHEDULE:
         due = ending.ended + ending.retry_in
         following = grid.following(chain, run, ending.ended)
+        if following is None and (declared := chains.after_override(chain, run.occurrence, ending.ended).run):
+            following = declared.occurrence
         if following is not None and due >= following:
             return None
     else:
@@ -168,4 +176,5 @@ def _onwards(chain: Chain, run: Run, hold: Hold, ending: Ending) -> Run | None:
         resume_after=run.resume_after,
         trace=hold.run_trace,
         rerun=run.rerun,
+        failing=run.failing,
     )

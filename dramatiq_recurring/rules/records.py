@@ -94,11 +94,13 @@ class Run(Frozen, frozen=True):
     #: A triggered run of one step of a sequence.
     alone: bool = False
     next_in: int | None = None
-    #: Set when the schedule changes during the run: the next occurrence is the first after this, not after its own.
+    #: If set, the next occurrence is the first after this, not after its own: the schedule has changed during the run,
+    #: or `next_in` has put it ahead of a backlog.
     resume_after: int | None = None
     trace: TraceContext = ""
-    #: An operator asked for this past occurrence.
+    #: An operator asked for this past occurrence, and whether a step has failed since.
     rerun: bool = False
+    failing: bool = False
 
 
 class StepState(Frozen, frozen=True):
@@ -106,7 +108,8 @@ class StepState(Frozen, frozen=True):
 
     #: JSON given to `save()`, or empty.
     state: str = ""
-    #: The start of the last pass that succeeded, and the end of the last that succeeded or was skipped.
+    #: The start of the last pass that succeeded, and the end of the last that succeeded or was skipped. Until a step
+    #: that was added to a sequence has had one, the second is when it was added.
     succeeded_at: int | None = None
     healthy_at: int | None = None
     #: The first occurrence to go wrong since then.
@@ -156,6 +159,8 @@ class OverrideOrder(Frozen, frozen=True):
     declared: str
     by: str
     at: int
+    #: The chain's phase under the declared schedule. None once that has changed.
+    phase: int | None = None
 
 
 class Backfill(Frozen, frozen=True):
@@ -174,8 +179,6 @@ class Backfill(Frozen, frozen=True):
     failed: int = 0
     #: The first few that failed.
     failures: tuple[int, ...] = ()
-    #: Whether a step of the run in progress has failed.
-    failing: bool = False
     #: It was asked for during the present pause, which therefore doesn't hold it up.
     while_paused: bool = False
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from . import chains
+from . import chains, changes
 from .records import BLANK, Chain, Outcome, Record
 from .units import MINUTE
 
@@ -127,11 +127,11 @@ def _with_orders_after(seen_at: int, record: Record, stored: Chain, now: int) ->
     if stored.since > seen_at and stored.spec.schedule != chain.spec.schedule:
         order, action = chains.override(stored), stored.action
         if (order and order.at > seen_at) or (action and action.at > seen_at and action.action == "end override"):
-            chain = chains.edit(record, chains.with_override(chain, order), stored.spec, now)
+            chain = changes.edit(record, chains.with_override(chain, order), stored.spec, now, stored.phase)
         else:
             # It was only declared anew or resumed, which leaves an override standing.
             spec = replace(stored.spec, schedule=chains.declared_schedule(stored))
-            chain = chains.adopt(replace(record, chain=chain), chain.name, spec, now).chain or chain
+            chain = changes.adopt(replace(record, chain=chain), chain.name, spec, now).chain or chain
     asked = [run for run in stored.triggers if run.due > seen_at and not run.attempts and run not in chain.triggers]
     return replace(record, chain=replace(chain, triggers=(*chain.triggers, *asked)))
 

@@ -172,6 +172,11 @@ class ManualWorker:
             holds = [local.hold for local in engine.deadlines.passes]
             events += [at for hold in holds for at in (now + leases.renewal_gap(hold), hold.warn_at)]
             return [*events, now + engine.guard()] if engine.context.outage.within(SECOND) else events
+        plan, fleet = engine.context.plan, engine.context.store.fleet.record.fleet
+        if fleet is not None and (plan.renames or plan.renamed_actors):
+            # A chain gets its new name once the old code has been gone for a while.
+            gone = fleet.manifests.keys() - {worker.engine.announcer.digest for worker in self.clock.workers}
+            events += [now + 5 * SECOND] if gone else []
         partitions = [*engine.announcer.partitions, IDLE_LEASES]
         for key, snapshot in engine.context.store.read((), partitions, 1_000_000, -NO_TIME_LIMIT).items():
             record = snapshot.record

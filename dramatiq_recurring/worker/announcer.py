@@ -14,7 +14,7 @@ from ..backends.store import BATCH, Apply, Edit, Store
 from ..backends.writes import PAUSES, PROCESSES, partition
 from ..declaring.catalog import Plan
 from ..errors import BackendError
-from ..rules import chains, fleet, records
+from ..rules import chains, changes, fleet, records
 from ..rules.fleet_records import PROCESS_PREFIX, SERVER_KEY, Fleet, Manifest, Process, Server
 from ..rules.records import BLANK, FLEET_KEY, MANIFEST_PREFIX, Chain, Record, chain_key
 from ..rules.units import MINUTE, SECOND
@@ -47,7 +47,8 @@ class Announcer:
         self.declarations = fleet.Declarations(None, {}, 0)
         self._plan: Plan | None = None
         self._manifest = Manifest({}, ())
-        self._digest = ""
+        #: Of its manifest.
+        self.digest = ""
         self._manifests: dict[str, Manifest] = {}
         self._live: list[str] | None = None
         self._checked_at: int | None = None
@@ -96,13 +97,13 @@ class Announcer:
         """Say that this manifest and this process are alive, if it is time to."""
         store = self._store
         known = store.fleet.record.fleet
-        if known is not None and self._digest in known.manifests:
-            self._since = known.manifests[self._digest].since
+        if known is not None and self.digest in known.manifests:
+            self._since = known.manifests[self.digest].since
         edits: list[Edit] = []
-        if announcing := fleet.needs_announcing(known, self._digest, now):
-            joining = known is None or self._digest not in known.manifests
+        if announcing := fleet.needs_announcing(known, self.digest, now):
+            joining = known is None or self.digest not in known.manifests
             manifest, self._since = self._manifest if joining else None, self._since or now
-            edits.append(_Announce(store, self._digest, self._since, manifest, fleet.forgotten(known, now)))
+            edits.append(_Announce(store, self.digest, self._since, manifest, fleet.forgotten(known, now)))
         waiting, age = self._waiting(), abs(now - self._described_at)
         if describing := age >= (SECOND if waiting != self._waited else _REFRESH if announcing else _REFRESH_ALONE):
             self._waited = waiting
@@ -143,14 +144,14 @@ class Announcer:
             tuple(sorted({actor.queue_name for actor in plan.actors.values()})),
             {name: plan.actors[spec.steps[0].actor].queue_name for name, spec in plan.specs.items()},
         )
-        self._digest = records.digest(self._manifest)
+        self.digest = records.digest(self._manifest)
         for name in plan.specs:
             self._store.watched.setdefault(chain_key(name), BLANK)
         self._plan, self._checked_at, self._live, self._since = plan, None, None, 0
 
     def _read_manifests(self, live: list[str], now: int) -> None:
         manifests = {digest: self._manifests[digest] for digest in live if digest in self._manifests}
-        manifests[self._digest] = self._manifest
+        manifests[self.digest] = self._manifest
         manifests |= read_manifests(self._store, [digest for digest in live if digest not in manifests])
         self.declarations = fleet.Declarations(self._store.fleet.record.fleet, manifests, now)
         self._manifests, self._live, self._checked_at = manifests, live, None
@@ -166,7 +167,7 @@ class Announcer:
 
     def _declare(self, plan: Plan, name: str, record: Record, now: int) -> Record:
         if record.chain is None or self.declarations.specs.get(name) == self._manifest.chains[name]:
-            record = chains.adopt(record, name, plan.specs[name], now)
+            record = changes.adopt(record, name, plan.specs[name], now)
         chain = record.chain
         if chain is not None and chain.attend_at is None and chains.upcoming(chain) and not chains.running(record):
             return replace(record, chain=chains.unsent(chain, now))

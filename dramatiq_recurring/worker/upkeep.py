@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ..backends.store import BATCH, Apply, Edit, Store
 from ..declaring.catalog import Plan
-from ..rules import chains, history, leases, outcomes, renames
+from ..rules import chains, changes, history, leases, outcomes, renames
 from ..rules.fleet import Declarations
 from ..rules.records import BACKFILLS_KEY, BLANK, CHAIN_PREFIX, Chain, Record, Spec, chain_key, escape
 from ..rules.units import SECOND
@@ -150,9 +150,9 @@ class _Move(Edit):
             renames.renamed_steps(chain, spec) if spec.sequence else {chain.spec.steps[0].actor: spec.steps[0].actor}
         )
         inherited = history.bundle(history.read(chain, self._slots), steps)
-        chain = replace(renames.rename_steps(chain, steps), name=self._name, inherited=inherited, formerly=chain.name)
+        chain = replace(changes.rename(renames.rename_steps(chain, steps), self._name), inherited=inherited)
         moved = replace(new, token=max(new.token, old.token), chain=chains.unsent(chain, now), renamed_to="")
-        return chains.adopt(moved, self._name, spec, now), replace(old, chain=None, waiters=())
+        return changes.adopt(moved, self._name, spec, now), replace(old, chain=None, waiters=())
 
 
 class _Tend(Edit):

@@ -154,3 +154,37 @@ def test_workers_are_listed_until_they_fall_silent(quick_world):
     quick_world.advance("1m")
     assert sorted(worker.silent for worker in quick_world.control.workers()) == [False, True]
     assert quick_world.control.findings() == []
+
+
+def test_retries_of_a_moved_run_give_way_to_the_schedule_too(quick_world):
+    job = Job(quick_world, max_retries=20, min_backoff="3h").boot()
+    job.broken = {moved := night(0) + 4 * HOUR}
+    quick_world.control.reschedule("job", moved)
+    assert [each.at for each in quick_world.control.upcoming("3d")] == [moved, night(1), night(2)]
+    quick_world.advance("3d")
+    assert job.ran.count(moved) > 1 and job.ran[-2:] == [night(1), night(2)]
+
+
+@pytest.mark.parametrize("override", [night(1) + 6 * HOUR, "every 5h"], ids=["runs out", "is ended"])
+@pytest.mark.parametrize("jitter", [None, "1h"])
+def test_an_interval_goes_back_to_its_own_time_of_day_after_an_override(quick_world, override, jitter):
+    job = Job(quick_world, "every 1d", starts_at=night(0)).boot()
+    quick_world.advance("1d")
+    for schedule in ("every 7h", override):
+        quick_world.control.reschedule("job", schedule)
+    quick_world.stop(job.worker)
+    job = Job(quick_world, "every 1d", starts_at=night(0), **({"jitter": jitter} if jitter else {})).boot()
+    quick_world.advance("1d")
+    quick_world.control.reschedule("job", None)
+    quick_world.advance("1d")
+    late = job.ran[-1] - night(2)
+    assert timedelta(0) < late < HOUR if jitter else not late
+
+
+def test_ending_an_override_does_not_repeat_a_one_off_that_has_run(quick_world):
+    job = Job(quick_world, at(night(0))).boot()
+    quick_world.advance("1d")
+    quick_world.control.reschedule("job", night(3))
+    quick_world.control.reschedule("job", None)
+    quick_world.advance("5d")
+    assert job.ran == [night(0)]

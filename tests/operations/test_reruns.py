@@ -193,3 +193,41 @@ def test_a_backfill_outlasts_workers_of_the_first_release(world, declared):
         world.advance("20s")
     assert job.ran == [night(-4), night(-3), night(-2)]
     assert list(world.backend.scan("backfills")) == []
+
+
+def test_rerunning_the_last_night_of_a_pause_leaves_nothing_to_run_on_resume(quick_world):
+    job = Job(quick_world).boot()
+    quick_world.control.pause("job")
+    quick_world.advance("3d")
+    quick_world.control.trigger("job", at=night(2))
+    quick_world.advance("1m")
+    quick_world.control.resume("job")
+    quick_world.advance("1d")
+    assert job.ran == [night(2), night(3)] and quick_world.status("job").missed == 2
+
+
+def test_a_sequences_rerun_with_a_failed_step_does_not_take_the_place_of_its_run(quick_world):
+    app, ran = quick_world.app(), []
+    app.actor(lambda: ran.append("a") or 1 / (len(ran) - 1), actor_name="a")
+    app.actor(lambda: ran.append("b"), actor_name="b")
+    app.recurring.sequence("ops", NIGHTLY, ["a", "b"])
+    quick_world.boot(app)
+    quick_world.control.pause("ops")
+    quick_world.advance("3h")
+    quick_world.control.trigger("ops", at=night(0))
+    quick_world.advance("1m")
+    quick_world.control.resume("ops")
+    quick_world.advance("1m")
+    assert "".join(ran) == "abab"
+
+
+def test_rerunning_a_one_off_that_was_missed_in_a_pause_makes_it_healthy(quick_world):
+    Job(quick_world, None).boot().recurring.schedule("job", night(0), max_lateness="10m")
+    quick_world.control.pause("job")
+    quick_world.advance("3h")
+    quick_world.control.resume("job")
+    quick_world.advance("1h")
+    assert quick_world.status("job").problems == ("stale",)
+    quick_world.control.trigger("job", at=night(0))
+    quick_world.advance("1m")
+    assert quick_world.status("job").problems == ()

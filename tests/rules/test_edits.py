@@ -243,3 +243,28 @@ def test_more_one_offs_than_one_page_of_the_index_are_all_removed(quick_world):
     job.recurring.schedule_many("job", dict.fromkeys(range(1100), night(0)))
     quick_world.advance("8d")
     assert (len(job.ran), job.recurring.status()) == (1100, [])
+
+
+@pytest.mark.parametrize("in_one_deploy", [True, False])
+def test_jitter_and_an_edit_just_after_a_pass_do_not_repeat_it(quick_world, in_one_deploy):
+    job = Job(quick_world).boot()
+    quick_world.advance("2h 1s")
+    for schedule in ["0 2 * * 1-5"] if in_one_deploy else [NIGHTLY, "0 2 * * 1-5"]:
+        quick_world.stop(job.worker)
+        job = Job(quick_world, schedule, jitter="1h").boot()
+    quick_world.advance("25h")
+    [only] = job.ran
+    assert night(1) < only < night(1) + HOUR
+
+
+@pytest.mark.parametrize("triggered", [False, True])
+def test_next_in_loses_no_occurrence_that_is_still_to_be_caught_up(quick_world, triggered):
+    quick_world.stop(Job(quick_world, catch_up="all").boot().worker)
+    quick_world.advance("3d")
+    if triggered:
+        quick_world.control.trigger("job")
+    job = Job(quick_world, catch_up="all")
+    job.body = lambda body=job.body: body() or (len(job.ran) <= 2 and current_pass().next_in("1s"))
+    job.boot()
+    quick_world.advance("1d")
+    assert [at for at in job.ran if at.hour == 2] == [night(n) for n in range(4)] and len(job.ran) == 6 + triggered

@@ -100,3 +100,19 @@ def test_renaming_from_a_chain_that_is_still_declared_is_refused(quick_world):
     app.actor(lambda: None, actor_name="old", recurring=NIGHTLY)
     with pytest.raises(DeclarationError, match="still declared"):
         quick_world.boot(app)
+
+
+def test_a_renamed_chain_has_the_jitter_of_its_new_name_and_can_lose_it(quick_world):
+    log = []
+    old = quick_world.boot(counting(quick_world, log, "old", recurring=NIGHTLY, jitter="1h"))
+    quick_world.advance("4h")
+    quick_world.stop(old)
+    new = quick_world.boot(counting(quick_world, log, "new", recurring=NIGHTLY, jitter="1h", renamed_from="old"))
+    quick_world.advance("2d")
+    assert log == [("old", 1), ("new", 2), ("new", 3)]
+    quick_world.control.trigger("new", at=night(2))
+    quick_world.advance("1s")
+    assert len({past.occurrence for past in quick_world.control.history("new")}) == 3
+    quick_world.stop(new)
+    quick_world.boot(counting(quick_world, log, "new", recurring=NIGHTLY))
+    assert quick_world.status("new").next_at == night(3)

@@ -196,3 +196,17 @@ def test_a_message_sent_to_a_step_keeps_its_retries(quick_world):
     assert log == ["a", "a"]
     with pytest.raises(DeclarationError, match="as a chain or a step"):
         app.recurring.schedule("a", "every 1m")
+
+
+def test_a_step_that_is_added_is_not_stale_before_it_could_have_run(quick_world):
+    def deploy(steps, **options):
+        return quick_world.boot(ops(quick_world, [], steps, "0 2 * * *", stale_after="25h", **options))
+
+    before = deploy("ab")
+    quick_world.advance("3d 3h")
+    quick_world.stop(before)
+    deploy("abc", bodies={"c": fail})
+    quick_world.advance("24h")
+    assert quick_world.status("ops").problems == ()
+    quick_world.advance("2h")
+    assert quick_world.status("ops").problems == ("stale",)

@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 from dramatiq_recurring.backends.store import Store
-from dramatiq_recurring.rules import chains, leases, rollbacks
+from dramatiq_recurring.rules import chains, changes, leases, rollbacks
 from dramatiq_recurring.rules.fleet import Declarations
 from dramatiq_recurring.rules.leases import Need
 from dramatiq_recurring.rules.units import to_datetime
@@ -376,9 +376,9 @@ def test_a_backfill_that_skips_an_occurrence_is_caught(found):
 
 
 def test_an_override_that_a_deploy_ends_is_caught(found):
-    adopt = chains.adopt
+    adopt = changes.adopt
 
     def forgetful(record, name, spec, now):
         return adopt(replace(record, chain=record.chain and chains.with_override(record.chain, None)), name, spec, now)
 
-    found("override", "edits", chains, "adopt", forgetful)
+    found("override", "edits", changes, "adopt", forgetful)
