@@ -60,7 +60,8 @@ def test_delayed_messages_outlast_an_outage_of_the_broker(fleet, redis_server):
         fleet.wait_for("fetched")
         proxy.cut()
         fleet.set("fetch on")
-        fleet.wait_until(lambda: worker.log.count(".DQ)] [INFO] Restarting consumer") >= 2)
+        fleet.wait_until(lambda: ".DQ)] [INFO] Restarting consumer" in worker.log)
+        time.sleep(1)
         proxy.heal()
         assert set(wait_for_refunds(fleet, 5).values()) == {1}
 
@@ -157,3 +158,43 @@ def test_a_holding_queue_that_was_never_announced_is_found(fleet):
         refund.broker.enqueue(refund.message(1).copy(queue_name=holding_queue(NAMESPACE, label)))
     """)
     wait_for_refunds(fleet, 2)
+
+
+def test_delayed_messages_that_the_broker_has_taken_back_in_an_outage_run_once(fleet, redis_server):
+    write_ledger(fleet, more=SLOW_CONSUMER)
+    fleet.set("go")
+    fleet.set("fetch on")
+    with Proxy(redis_server.port) as proxy:
+        worker = fleet.start(FLEET_BROKER=through(proxy, redis_server))
+        fleet.run("for n in range(5): refund.send_with_options(args=[n], delay=8000)")
+        fleet.wait_for("fetched", 5)
+        proxy.cut()
+        fleet.wait_until(lambda: ".DQ)] [INFO] Restarting consumer" in worker.log)
+        # Another client takes the worker for dead, as it may after a minute.
+        fleet.run("""
+            email.broker.heartbeat_timeout, email.broker.maintenance_chance = 0, 1_000_000
+            email.send_with_options(delay=1)
+        """)
+        proxy.heal()
+        wait_for_refunds(fleet, 5)
+        fleet.run("email.send_with_options(delay=1000)")
+        fleet.wait_for("email", 2)
+    assert len(fleet.events("end")) == 5
+
+
+def test_a_worker_with_a_holding_queue_can_be_paused(fleet):
+    write_ledger(fleet)
+    send_refunds(fleet, 100)
+    printed = fleet.run("""
+        worker = dramatiq.Worker(refund.broker, worker_timeout=50, worker_threads=2)
+        worker.start()
+        while len(worker.consumers) < 4:
+            time.sleep(0.05)
+        (FOLDER / "flag-go").touch()
+        pausing = threading.Thread(target=worker.pause, daemon=True)
+        pausing.start()
+        pausing.join(30)
+        print(pausing.is_alive(), flush=True)
+        os._exit(0)
+    """)
+    assert printed == "False\n"

@@ -146,13 +146,13 @@ def test_messages_fetched_as_the_broker_goes_down_still_run_once(make_fleet, pos
 
     def fetch_until_the_outage(consumer):
         if len(consumer.buffer) > 1 and not outages:
-            outages.append(consumer)
+            outages.append(time.monotonic())
             note("outage")
             raise {error}("the server is shutting down")
         return fetch(consumer)
 
     def requeue_unless_down(consumer, messages):
-        if consumer in outages:
+        if outages and time.monotonic() < outages[0] + 2:
             raise dramatiq.ConnectionClosed("the server is down")
         requeue(consumer, messages)
 

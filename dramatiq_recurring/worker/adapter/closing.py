@@ -6,6 +6,7 @@ ones. Only RabbitMQ would deliver them again while this process lives.
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -13,8 +14,10 @@ from weakref import WeakValueDictionary
 
 from dramatiq import Message
 from dramatiq.broker import MessageProxy
+from dramatiq.brokers.stub import StubBroker
 from dramatiq.common import iter_queue
 
+from ..loops import logger
 from . import messages
 from .brokers import is_a
 
@@ -24,11 +27,8 @@ class Closer:
 
     def __init__(self, thread: Any, let_go: Callable[[], Iterable[MessageProxy]] = tuple) -> None:
         self._thread, self._let_go, self._delayed = thread, let_go, thread.delay_queue
-        #: Messages that the broker has yet to take back, because it was down.
-        self._owed: list[MessageProxy] = []
         self._tagged: WeakValueDictionary[int, Any] = WeakValueDictionary()
-        self._handle, self._idle = thread.handle_message, thread.handle_delayed_messages
-        thread.close, thread.handle_delayed_messages = self.close, self.step
+        self._handle, thread.close = thread.handle_message, self.close
         if is_a(thread.broker, "rabbitmq", "RabbitmqBroker"):
             thread.handle_message = self.note_tag
 
@@ -36,29 +36,30 @@ class Closer:
         self._tagged[message._tag] = message
         self._handle(message)
 
-    def step(self) -> None:
-        if self._owed:
-            self._give_back()
-        self._idle()
-
     def close(self) -> None:
         thread = self._thread
-        self._owed += self._let_go()
-        self._owed += [messages.unpack(item)[1] for item in iter_queue(self._delayed)]
-        self._owed += _fetched(thread.consumer)
+        # The stub broker takes nothing back, so a consumer that is only pausing keeps what it has.
+        if not (thread.running and isinstance(thread.broker, StubBroker)):
+            delayed = [messages.unpack(item)[1] for item in iter_queue(self._delayed)]
+            self._give_back([*self._let_go(), *delayed, *_fetched(thread.consumer)])
         self._delayed = thread.delay_queue
         # The next connection uses the same tags, so a late acknowledgement would be taken for another message's.
         for message in self._tagged.values():
             message._tag = None
         self._tagged.clear()
-        # An error here would end the consumer's thread for good.
-        with suppress(Exception):
-            self._give_back()
         type(thread).close(thread)
 
-    def _give_back(self) -> None:
-        self._thread.requeue_messages(self._owed)
-        self._owed = []
+    def _give_back(self, unstarted: list[MessageProxy]) -> None:
+        """Before the next fetch, which could bring the same messages again if the broker has taken them back."""
+        while unstarted:
+            try:
+                return self._thread.requeue_messages(unstarted)  # type: ignore[no-any-return]
+            except Exception as error:
+                # Each client has its own errors for an outage. A KeyError is a message with no id, which won't mend.
+                if isinstance(error, KeyError) or not self._thread.running:
+                    return logger.warning("%d messages could not be given back to the broker.", len(unstarted))
+                time.sleep(1)
+        return None
 
 
 def _fetched(consumer: Any) -> list[MessageProxy]:

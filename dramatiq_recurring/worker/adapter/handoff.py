@@ -81,6 +81,7 @@ def adopt(engine: Engine | None, thread: Any) -> None:
         if name != q_name(name) and q_name(name) in queue.engine.backlogs.queues:
             # Nothing is delayed on a holding queue, and on Postgres each consumer keeps a connection.
             thread.stop()
+            thread.pause = thread.paused_event.set
         Closer(thread, Intake(queue.engine, thread, queue).close)
         return
     if all(hasattr(thread, name) for name in ("delay_queue", *_CONSUMER_METHODS)):

@@ -137,3 +137,23 @@ def test_chains_run_on_a_worker_of_another_shape_and_one_line_says_why(make_flee
     fleet.wait_for("tick", 3)
     [line] = [line for line in command.log.splitlines() if "[INFO]" not in line]
     assert "late" in line and "the arguments of WorkerThread" in line
+
+
+def test_pausing_a_stub_brokers_worker_loses_no_delayed_or_waiting_message(handoff, monkeypatch):
+    monkeypatch.setattr(dramatiq.worker, "CONSUMER_RESTART_DELAY_SECS", 0.01)
+    broker, ran = StubBroker(), []
+    broker.add_middleware(Recurring(handoff=handoff))
+    job = dramatiq.actor(lambda n: time.sleep(0.1) or ran.append(n), broker=broker, actor_name="job", singleton=True)
+    worker = dramatiq.Worker(broker, worker_timeout=10, worker_threads=2)
+    worker.start()
+    try:
+        job.send_with_options(args=[0], delay=1000)
+        for n in range(1, 5):
+            job.send(n)
+        wait_until(lambda: ran)
+        worker.pause()
+        worker.resume()
+        wait_until(lambda: len(ran) >= 5, explain=lambda: ran)
+    finally:
+        worker.stop()
+    assert sorted(ran) == list(range(5))
