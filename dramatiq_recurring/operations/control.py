@@ -70,7 +70,9 @@ class Control(Reports):
         if at is not None:
             passes = [item for item in self._history(found) if isinstance(item, Entry)]
             remembered = {entry.occurrence for entry in passes if entry.cause is Cause.SCHEDULE}
-            occurrence = occurrences.past(chain, occurrences.instant("at", at), remembered, self.store.clock.now())
+            occurrence = occurrences.past(
+                occurrences.usual(chain), occurrences.instant("at", at), remembered, self.store.clock.now()
+            )
         if len(chain.triggers) >= TRIGGER_LIMIT:
             raise ValueError(
                 f"{chain.name!r} has {TRIGGER_LIMIT} triggers waiting, which is the limit. Use a backfill."
@@ -116,7 +118,7 @@ class Control(Reports):
         """Run each occurrence from `start` up to `end`, in order, under the lease, while the schedule goes on."""
         first, last = occurrences.instant("start", start), occurrences.instant("end", end)
         found = names.find(self.store, name)
-        planned, step = found.chain, found.step
+        planned, step = occurrences.usual(found.chain), found.step
         each = 1 if step else len(planned.spec.steps)
         due = occurrences.to_backfill(planned, each, first, last, self.store.clock.now())
         who, detail = _who(by), f"{occurrences.written(planned, first)} up to {occurrences.written(planned, last)}"
@@ -135,7 +137,9 @@ class Control(Reports):
     def cancel_backfill(self, name: ActorLike, *, by: str | None = None) -> bool:
         """Start no more of a backfill's passes. A running one finishes. Gives whether there was one in progress."""
         found = names.find(self.store, name)
-        return self._act_on(found, lambda _, chain, now: actions.cancel_backfill(chain, now), "cancel backfill", by)
+        return self._act_on(
+            found, lambda _, chain, now: actions.cancel_backfill(chain, found.step, now), "cancel backfill", by
+        )
 
     def reschedule(
         self, name: ActorLike, schedule: ScheduleLike | None, *, timezone: str | None = None, by: str | None = None

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator
 from datetime import datetime
 from itertools import islice
 
+from msgspec.structs import replace
+
 from ..rules import chains, grid
 from ..rules.records import Cause, Chain, Record, Run
 from ..rules.terms import terms
@@ -28,6 +30,14 @@ def written(chain: Chain, moment: int) -> str:
     zone = grid.zone(chain.spec.schedule)
     when = to_datetime(moment - moment % SECOND)
     return (when.astimezone(parse_zone(zone)) if zone else when).isoformat()
+
+
+def usual(chain: Chain) -> Chain:
+    """The chain on the schedule that its past occurrences belong to. An override that moves one run has none."""
+    order = chains.override(chain)
+    if order is None or grid.cadence(order.schedule).once is None:
+        return chain
+    return chains.lapse(replace(chain, run=None), order.at)
 
 
 def past(chain: Chain, at: int, remembered: Collection[int], now: int) -> int:
@@ -94,7 +104,7 @@ def _scheduled(chain: Chain, running: bool, start: int | None, end: int, now: in
     yield from ((max(occurrence, now), name, Cause.SCHEDULE) for occurrence in _after(chain, run, start, end, now))
     if chains.override(chain) and grid.not_before(chain, end + 1, end) is None:
         last = max(grid.latest(chain, end) or 0, run.occurrence)
-        yield from _scheduled(chains.after_override(chain, last, max(last, now)), False, start, end, now)
+        yield from _scheduled(chains.catch_up(chains.after_override(chain, last), now), False, start, end, now)
 
 
 def _after(chain: Chain, run: Run, start: int | None, end: int, now: int) -> Iterator[int]:

@@ -41,9 +41,10 @@ def backfill(
     return chains.unsent(chains.with_backfill(chain, replace(order, while_paused=chain.paused is not None)), now)
 
 
-def cancel_backfill(chain: Chain, now: int) -> Chain:
+def cancel_backfill(chain: Chain, step: str | None, now: int) -> Chain:
+    """With `step`, only a backfill of that step alone."""
     order = chains.backfill(chain)
-    if order is None or order.run is None:
+    if order is None or order.run is None or step not in (None, order.run.alone and order.run.step):
         return chain
     return chains.unsent(chains.with_backfill(chain, replace(order, run=None)), now)
 
@@ -58,7 +59,8 @@ def reschedule(schedule: str | None, by: str, record: Record, chain: Chain, now:
     phase = before.phase if before else chain.phase
     chain = chains.with_override(chain, None if schedule is None else OverrideOrder(schedule, declared, by, now, phase))
     spec = replace(chain.spec, schedule=schedule or declared)
-    if schedule is None and chain.run is None and grid.cadence(declared).once is not None:
-        # It was a one-off that was moved, and it has had its pass.
-        return replace(chain, spec=spec)
+    run, once = chain.run, grid.cadence(declared).once
+    if schedule is None and once is not None and (run is None or changes.has_begun(record, chain)):
+        # It was a one-off that was moved, and it has had its pass or is having it.
+        return replace(chain, spec=spec, run=run and replace(run, resume_after=max(run.occurrence, once + spec.jitter)))
     return changes.edit(record, chain, spec, now, phase if schedule is None else None)

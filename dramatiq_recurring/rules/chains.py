@@ -152,19 +152,19 @@ def miss(chain: Chain, run: Run, missed: int, occurrence: int | None, *, owed: b
     )
 
 
-def lapse(chain: Chain, now: int) -> Chain:
+def lapse(chain: Chain, since: int) -> Chain:
     """An override that has run out gives way to the declared schedule, unless it has only moved a one-off."""
     order = override(chain)
     if order is None or chain.run is not None or grid.cadence(order.declared).once is not None:
         return chain
     spec = replace(chain.spec, schedule=order.declared)
-    phase, first = grid.begin(chain.name, spec, now, chain.previous, order.phase)
+    phase, first = grid.begin(chain.name, spec, since, chain.previous, order.phase)
     return replace(with_override(chain, None), spec=spec, phase=phase, run=new_run(spec, first))
 
 
-def after_override(chain: Chain, last: int, now: int) -> Chain:
+def after_override(chain: Chain, last: int) -> Chain:
     """The chain as it will be once its `last` occurrence has run. It has no run unless an override then gives way."""
-    return lapse(replace(chain, run=None, previous=last), now)
+    return lapse(replace(chain, run=None, previous=last), last)
 
 
 def removal_at(chain: Chain) -> int | None:

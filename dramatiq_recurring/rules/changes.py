@@ -16,7 +16,7 @@ def resume(record: Record, chain: Chain, now: int) -> Chain:
     if chain.paused is None:
         return chain
     run = chain.run
-    overdue = run is not None and run.occurrence < now and not _begun(record, chain)
+    overdue = run is not None and run.occurrence < now and not has_begun(record, chain)
     if run and overdue and chain.spec.catch_up == "skip" and not grid.cadence(chain.spec.schedule).fixed_delay:
         missed = grid.count(chain, run.occurrence, now - 1)
         chain = chains.lapse(chains.miss(chain, run, missed, grid.not_before(chain, now, now), owed=False), now)
@@ -52,7 +52,7 @@ def adopt(record: Record, name: str, spec: Spec, now: int) -> Record:
 def rename(chain: Chain, name: str) -> Chain:
     """For a chain with no pass running. Its jitter comes from its name, so its occurrences move."""
     by = grid.jitter_offset(name, chain.spec) - grid.jitter_offset(chain.name, chain.spec)
-    return replace(_shift(chain, by, _begun(BLANK, chain)), name=name, formerly=chain.name)
+    return replace(_shift(chain, by, has_begun(BLANK, chain)), name=name, formerly=chain.name)
 
 
 def edit(record: Record, chain: Chain, spec: Spec, now: int, phase: int | None = None) -> Chain:
@@ -60,21 +60,22 @@ def edit(record: Record, chain: Chain, spec: Spec, now: int, phase: int | None =
 
     `phase` is that of an interval which the chain has had before.
     """
-    if chain.spec == spec:
+    moved = phase not in (None, chain.phase)
+    if chain.spec == spec and not moved:
         return chain
-    begun = _begun(record, chain)
+    begun = has_begun(record, chain)
     if spec.jitter != chain.spec.jitter:
         chain = _shift(chain, grid.jitter_offset(chain.name, spec) - grid.jitter_offset(chain.name, chain.spec), begun)
-    if spec.schedule != chain.spec.schedule or _rebounded(chain, spec, now):
+    if moved or spec.schedule != chain.spec.schedule or _rebounded(chain, spec, now):
         chain = _reschedule(chain, spec, now, begun, phase)
     # A step that is new has had no time to succeed, so its `stale_after` counts from now.
     added = {step.actor for step in spec.steps} - {step.actor for step in chain.spec.steps} if spec.sequence else ()
     chain = replace(chain, spec=spec, marks=dict.fromkeys(sorted(added), StepState(healthy_at=now)) | chain.marks)
     # A running pass keeps its position, and is realigned when it ends.
-    return chain if chains.running(record) else chains.unsent(chains.realign(chain, now), now)
+    return chain if chains.running(record) else chains.unsent(chains.lapse(chains.realign(chain, now), now), now)
 
 
-def _begun(record: Record, chain: Chain) -> bool:
+def has_begun(record: Record, chain: Chain) -> bool:
     """Whether the scheduled run has had a pass, or is having one."""
     held = record.hold is not None and record.hold.cause is Cause.SCHEDULE
     return chain.run is not None and (held or bool(chain.run.done or chain.run.attempts))
@@ -101,8 +102,8 @@ def _reschedule(chain: Chain, spec: Spec, now: int, begun: bool, phase: int | No
         return replace(chain, since=now, phase=phase, run=chains.new_run(spec, first))
     start = (run.resume_after or run.occurrence) + 1 if begun else run.occurrence
     # Jitter that was added since the last pass may have moved its occurrence to a time that is still to come.
-    moved = first and previous and first < start and first - grid.jitter_offset(chain.name, spec) <= previous
-    if first and moved and grid.shared(chain, spec, phase, first, first):
+    ran = first and previous and first < start and first - grid.jitter_offset(chain.name, spec) <= previous
+    if first and ran and grid.shared(chain, spec, phase, first, first):
         first = grid.bounded(spec, phase, grid.after(spec.schedule, phase, first))
     first = grid.shared(chain, spec, phase, start, now) or first
     run = (

@@ -82,7 +82,7 @@ def begin(
     _, interval, fixed_delay, start, once = cadence(spec.schedule)
     first: int | None
     if once is not None:
-        first = None if previous == once + offset else once + offset
+        first = None if once <= (previous or 0) <= once + spec.jitter else once + offset
     elif not interval:
         first = after(spec.schedule, offset, now)
     elif start is not None:

@@ -98,8 +98,8 @@ def settle(chain: Chain, hold: Hold, ending: Ending) -> Chain:
         previous = run.occurrence
     else:
         chain = _move_request_on(chain, order, run, rest, ending.ended)
-        if rest is None and not chains.part_way(chain, scheduled):
-            if run.next_in is not None:
+        if rest is None:
+            if run.next_in is not None and not chains.part_way(chain, scheduled):
                 reached = (scheduled.resume_after or scheduled.occurrence - 1) if scheduled else ending.ended
                 scheduled = chains.run_after(chain, run, ending.ended, reached)
             elif run.rerun and not run.failing and not run.alone:
@@ -120,7 +120,7 @@ def settle(chain: Chain, hold: Hold, ending: Ending) -> Chain:
     )
     if chain.spec.sequence or hold.step != chain.spec.steps[0].actor:
         chain = chains.realign(chain, ending.ended)
-    return chain if chain.run else chains.lapse(chain, ending.ended)
+    return chain if chain.run else chains.lapse(chain, previous or ending.ended)
 
 
 def _move_request_on(chain: Chain, order: Backfill | None, run: Run, rest: Run | None, now: int) -> Chain:
@@ -148,7 +148,7 @@ def _again(chain: Chain, run: Run, hold: Hold, ending: Ending) -> Run | None:
     elif ending.outcome is Outcome.FAILED and ending.retry_in is not None and hold.cause is Cause.SCHEDULE:
         due = ending.ended + ending.retry_in
         following = grid.following(chain, run, ending.ended)
-        if following is None and (declared := chains.after_override(chain, run.occurrence, ending.ended).run):
+        if following is None and (declared := chains.after_override(chain, run.occurrence).run):
             following = declared.occurrence
         if following is not None and due >= following:
             return None

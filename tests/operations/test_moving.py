@@ -188,3 +188,44 @@ def test_ending_an_override_does_not_repeat_a_one_off_that_has_run(quick_world):
     quick_world.control.reschedule("job", None)
     quick_world.advance("5d")
     assert job.ran == [night(0)]
+
+
+def test_an_occurrence_that_falls_during_a_moved_run_follows_it(quick_world):
+    job = Job(quick_world, takes="20m").boot()
+    quick_world.control.reschedule("job", moved := night(0) - HOUR / 6)
+    quick_world.advance("3h")
+    assert job.ran == [moved, night(0)]
+
+
+def test_an_override_that_new_bounds_shut_out_gives_way_to_the_schedule(quick_world):
+    before = Job(quick_world).boot()
+    quick_world.control.reschedule("job", night(0) + HOUR)
+    quick_world.stop(before.worker)
+    job = Job(quick_world, starts_at=night(1)).boot()
+    quick_world.advance("3d")
+    assert job.ran == [night(1), night(2)]
+
+
+def test_ending_an_override_during_its_pass_does_not_repeat_a_one_off(quick_world):
+    job = Job(quick_world, at(night(2)))
+    job.body = lambda body=job.body: body() or quick_world.control.reschedule("job", None)
+    job.boot().recurring.reschedule("job", night(0))
+    quick_world.advance("5d")
+    assert job.ran == [night(0)]
+
+
+def test_an_interval_goes_back_to_its_own_time_after_an_override_with_the_same_text(quick_world):
+    Job(quick_world, "every 1d", starts_at=night(0)).boot()
+    for schedule in ("every 1h", "every 1d", None):
+        quick_world.advance("7h")
+        quick_world.control.reschedule("job", schedule)
+    assert quick_world.status("job").next_at == night(1)
+
+
+def test_moving_the_next_run_leaves_past_nights_to_be_run_again(quick_world):
+    job = Job(quick_world).boot()
+    quick_world.control.reschedule("job", night(0) + HOUR)
+    quick_world.control.trigger("job", at=night(-3))
+    quick_world.control.backfill("job", night(-2), quick_world.start)
+    quick_world.advance("1m")
+    assert job.ran == [night(-3), night(-2), night(-1)]

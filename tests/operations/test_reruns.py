@@ -231,3 +231,27 @@ def test_rerunning_a_one_off_that_was_missed_in_a_pause_makes_it_healthy(quick_w
     quick_world.control.trigger("job", at=night(0))
     quick_world.advance("1m")
     assert quick_world.status("job").problems == ()
+
+
+def test_a_rerun_takes_the_place_of_a_run_that_was_paused_part_way(quick_world):
+    app, ran = quick_world.app(), []
+    app.actor(lambda: ran.append("a") or quick_world.control.pause("ops"), actor_name="a")
+    app.actor(lambda: ran.append("b"), actor_name="b")
+    app.recurring.sequence("ops", NIGHTLY, ["a", "b"])
+    quick_world.boot(app)
+    quick_world.advance("3h")
+    quick_world.control.trigger("ops", at=night(0))
+    quick_world.advance("1m")
+    quick_world.control.resume("ops")
+    quick_world.advance("1m")
+    assert "".join(ran) == "aab"
+
+
+def test_cancelling_one_steps_backfill_leaves_anothers_alone(quick_world):
+    app = quick_world.app()
+    for step in "ab":
+        app.actor(lambda: None, actor_name=step)
+    app.recurring.sequence("ops", NIGHTLY, ["a", "b"])
+    quick_world.boot(app)
+    quick_world.control.backfill("a", night(-3), night(-1))
+    assert [quick_world.control.cancel_backfill(step) for step in "ba"] == [False, True]
