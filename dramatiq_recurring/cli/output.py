@@ -15,6 +15,7 @@ from typing import NamedTuple, TextIO
 import msgspec
 from rich.cells import cell_len
 
+from ..operations.words import masked
 from ..rules.records import Outcome
 
 GAP = 2
@@ -38,7 +39,8 @@ class Row(NamedTuple):
 
 
 def inert(text: str) -> str:
-    """Control characters, line breaks and direction marks, spelt out as Python would."""
+    """With no password, and with control characters, line breaks and direction marks spelt out as Python would."""
+    text = masked(text)
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

@@ -95,7 +95,7 @@ def _notes(chain: ChainStatus) -> Iterator[Cell]:
     elif chain.state is not State.UNREADABLE and chain.reason is not None:
         yield Cell(f"paused: {chain.reason or 'no reason given'}", "yellow")
     if (last := chain.last) and last.outcome in describing.BAD_OUTCOMES:
-        error = last.error or f"on {last.worker}"
+        error = words.masked(last.error or f"on {last.worker}")
         step = f"{last.actor} " if chain.sequence else ""
         yield Cell(f"{step}{last.outcome}: {_cut(error, _ERROR_LENGTH)}", "red")
     elif describing.failing(chain):

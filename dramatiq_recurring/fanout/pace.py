@@ -44,7 +44,7 @@ def _read(rate: object) -> tuple[float, float]:
         raise TypeError(f"rate={quote(rate)} has no period. {advice}")
     try:
         if (parts := _RATE.fullmatch(tidy(rate))) and float(parts[1]):
-            period = parts[2] if parts[2][0].isdigit() else f"1{parts[2]}"
+            period = f"1{parts[2]}" if parts[2][0].isalpha() else parts[2]
             return float(parts[1]), parse_duration(period).total_seconds()
     except ScheduleError:
         pass

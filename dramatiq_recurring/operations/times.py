@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from zoneinfo import ZoneInfo
 
 from ..schedules import parse_duration
+from ..schedules.clock_changes import past_any_gap
 from ..schedules.text import read_iso, tidy
 
 
@@ -20,6 +21,7 @@ def read(option: str, text: str, zone: ZoneInfo, now: Callable[[], datetime]) ->
     try:
         if (moment := read_iso(text)) is None:
             raise ValueError(text)
+        moment = moment if moment.tzinfo else past_any_gap(moment, zone)
         first, second = (moment.replace(tzinfo=moment.tzinfo or zone, fold=fold) for fold in (0, 1))
         repeated = first.astimezone(UTC) < second.astimezone(UTC)
     except (ValueError, OverflowError):

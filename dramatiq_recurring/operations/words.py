@@ -18,7 +18,8 @@ _PASSWORD = re.compile(r"(?<=://)([^\s:/@]*:)\S*(?=@)|(password=)[^\s&]+", re.IG
 
 def masked(text: str) -> str:
     """The text without the password of any URL or connection string in it."""
-    return _PASSWORD.sub(r"\1\2***", text)
+    # The test is far quicker than the pattern, and a listing has a million cells.
+    return _PASSWORD.sub(r"\1\2***", text) if "@" in text or "=" in text else text
 
 
 def without_secrets(stored: str, secret_args: Collection[int] = ()) -> str:

@@ -47,6 +47,11 @@ def next_occurrence(
     return None
 
 
+def past_any_gap(wall: datetime, zone: ZoneInfo) -> datetime:
+    """That reading or, if the clock skips it, the first after the gap."""
+    return _changed_span(wall.replace(microsecond=0), zone)[1] if _shift(wall, zone) > timedelta(0) else wall
+
+
 def _shift(wall: datetime, zone: ZoneInfo) -> timedelta:
     """How far the clock jumps over this reading: positive if it is skipped, negative if repeated, otherwise zero."""
     return _offset(wall.replace(fold=1), zone) - _offset(wall, zone)

@@ -63,6 +63,8 @@ def _read(text: str, phrase: str) -> str | None:
         return f"*-*-* {time}"
     for pattern in (f"(?P<days>.+?),? (?:at |@ ?)?(?P<times>{_TIMES})", f"(?:at )?(?P<times>{_TIMES}),? (?P<days>.+)"):
         if (parts := re.fullmatch(pattern, phrase)) and (days := _days(parts["days"])):
+            if "night" in parts["days"]:
+                _refuse_morning_times(text, parts["times"])
             return f"{days} {_times(text, parts['times'])}"
     days = _days(phrase)
     # "Every day" alone is an interval.
@@ -125,6 +127,12 @@ def _time(text: str, clock: str) -> tuple[int, int, int]:
     elif len(numbers) == 1 and 1 <= hour <= 12 and not clock.startswith("0"):
         raise ScheduleError(f'{quote(text)} has {hour} as a time. Write "{hour}am" or "{hour}pm".')
     return hour, minute, second
+
+
+def _refuse_morning_times(text: str, phrase: str) -> None:
+    for clock in re.findall(_CLOCK, phrase):
+        if re.fullmatch("(?:[6-9]|1[0-2])[:.][0-9:]+", clock):
+            raise ScheduleError(f'{quote(text)} has {clock} as a time of night. Write "{clock}am" or "{clock}pm".')
 
 
 def _refuse_stepped_days(text: str, phrase: str) -> None:

@@ -21,6 +21,7 @@ _INTERVAL = re.compile(r"@?(every|after)(?: (.*?))?(?: from (.*))?", re.IGNORECA
 _AWS_RATE = re.compile(r"rate ?\((.*)\)", re.IGNORECASE)
 # Quotes come along from environment files and from other schedulers' docs.
 _QUOTED = re.compile("[\"'`\u201c\u2018](.*)[\"'`\u201d\u2019]")
+_TWO_TIMES = re.compile(r"(?<![^ ])(\d?\d):(\d\d), ?([01]?\d|2[0-3]):\d\d(?![^ ])")
 _STORED_ONE_OFF = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d UTC")
 _ONE_OFF = re.compile(rf"at (\d{{4}}-\d\d-\d\d.*)|({_STORED_ONE_OFF.pattern})", re.IGNORECASE)
 
@@ -32,7 +33,7 @@ def parse_schedule(text: str, timezone: str | ZoneInfo = "UTC") -> Schedule:
     """
     if not isinstance(text, str):
         raise ScheduleError(f'{quote(text)} is not text. Write a schedule such as "every 60s" or "0 10 * * *".')
-    return _parse(tidy(text), parse_zone(timezone).key)
+    return _parse(tidy(text), parse_zone(timezone).key, typed=True)
 
 
 def parse_stored_schedule(text: str) -> Schedule:
@@ -40,22 +41,29 @@ def parse_stored_schedule(text: str) -> Schedule:
     if _STORED_ONE_OFF.fullmatch(text):
         # Ahead of the rest, since each of 100,000 one-offs has a text of its own.
         return At(datetime.fromisoformat(text[:19] + "Z"))
-    return stored_cron(text) if text[:1] in "*0123456789" and _is_cron(text) else parse_schedule(text)
+    return stored_cron(text) if text[:1] in "*0123456789" and _is_cron(text) else _parse(tidy(text), "UTC", typed=False)
 
 
 # An import of many tenants gives the same few texts again and again.
 @lru_cache(maxsize=4096)
-def _parse(text: str, zone: str) -> Schedule:
+def _parse(text: str, zone: str, *, typed: bool) -> Schedule:
     if quoted := _QUOTED.fullmatch(text):
         text = quoted[1].strip()
     refuse_other_notations(text)
     try:
-        return _parse_notation(text, zone)
+        schedule = _parse_notation(text, zone)
     except ScheduleError:
         # English comes second, so that text which is both, like "Mon at 9:30", is stored in one way only.
         if (expression := as_calendar_text(text)) is None:
             raise
-    return calendar(expression, zone)
+        return calendar(expression, zone)
+    if typed and (two := _TWO_TIMES.search(text)):
+        hour, minute, other = two.groups()
+        raise ScheduleError(
+            f"{quote(text)} looks like two times of day, but systemd reads it as the minutes {minute} and {other} of "
+            f'one hour. Write "{hour},{other}:{minute}" for two hours, or give the text to calendar() for the minutes.'
+        )
+    return schedule
 
 
 def _parse_notation(text: str, zone: str) -> Schedule:

@@ -198,6 +198,25 @@ def test_a_time_that_comes_twice_needs_its_offset():
         times.read("--at", "2027-10-31 02:30", ZoneInfo("Europe/Berlin"), datetime.now)
 
 
+def test_a_time_that_is_skipped_means_the_end_of_the_gap_as_it_does_in_a_schedule():
+    read = times.read("--at", "2027-03-28 02:30", ZoneInfo("Europe/Berlin"), datetime.now)
+    assert read == datetime.fromisoformat("2027-03-28T03:00+02:00")
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_a_password_in_an_error_is_not_printed(site, terminal):
+    def connect():
+        raise OSError(f"postgresql://app:{'sesame' * 30}@db/shop refused")
+
+    app = site.app()
+    app.actor(connect, actor_name="connect", recurring="every 1h", max_retries=0)
+    site.boot(app)
+    site.advance("1s")
+    for argv in ("status", "status connect", "history connect", "history connect --entry last"):
+        out = without_colour(site.run(*argv.split(), terminal=terminal).out)
+        assert "app:***@db" in out and "sesame" not in out.replace("'sesame' * 30", "")
+
+
 def test_a_chain_stored_with_text_that_is_now_refused_keeps_running(site):
     site.code.recurring.schedule("sync", "0 0 * * * SUN,MON,TUE,WED,THU,FRI,SAT", key="old")
     [(key, version, data)] = site.backend.scan(chain_key("sync:old"))

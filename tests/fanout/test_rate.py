@@ -18,7 +18,15 @@ every_form = forms(fan_out, iter_fan_out, async_fan_out, aiter_fan_out)
 
 @pytest.mark.parametrize(
     ("rate", "gap"),
-    [("10/s", 0.1), (" 10 / Sec\n", 0.1), ("600/m", 0.1), ("60 per minute", 1), ("100/15m", 9), ("0.5/s", 2)],
+    [
+        ("10/s", 0.1),
+        (" 10 / Sec\n", 0.1),
+        ("600/m", 0.1),
+        ("60 per minute", 1),
+        ("100/15m", 9),
+        ("0.5/s", 2),
+        ("10/.5s", 0.05),
+    ],
 )
 def test_a_rate_is_read_as_meant(rate, gap):
     pace = Pacer(rate)

@@ -64,6 +64,10 @@ def occurrences(schedule, count=70):
         ("every 2nd Tuesday of the month at 15", "0 15 * * 2#2"),
         ("last Friday of the month", "0 0 * * 5L"),
         ("every year on 4 July at 8pm", "0 20 4 7 *"),
+        ("nightly at 2:30", "30 2 * * *"),
+        ("every night at 23:30", "30 23 * * *"),
+        ("weekdays at 9:00, 17:00", "0 9,17 * * 1-5"),
+        ("daily 09:00,30:00", "0,30 9 * * *"),
         ("hourly at :05", "5 * * * *"),
     ],
 )
@@ -107,6 +111,9 @@ def test_a_refusal_names_the_dialect_and_gives_text_for_each_meaning(text, name,
     ("text", "message"),
     [
         ("every day at 3", '"3am" or "3pm"'),
+        ("every night at 11:30", '"11:30am" or "11:30pm"'),
+        ("daily 09:00,17:00", "two times of day"),
+        ("Mon..Fri 9:30, 17:30 Europe/Paris", "two times of day"),
         ("every day at 13pm", "from 1 to 12"),
         ("every day at 9:30 and 5:30pm", "only some of its times"),
         ("every day at 9am and 5:30pm", "different minutes"),
@@ -205,3 +212,8 @@ def test_zones_come_from_the_package_whatever_the_host_has(tmp_path):
         [sys.executable, "-c", program], env={"PYTHONTZPATH": str(tmp_path)}, cwd=Path(__file__).parents[2], text=True
     )
     assert output == "2027-01-01 10:00:00-05:00\n"
+
+
+def test_a_list_of_minutes_that_looks_like_two_times_still_opens_once_it_is_stored():
+    stored = parse_stored_schedule("*-*-* 09:00,17:00 UTC")
+    assert occurrences(stored) == occurrences(parse_schedule("0,17 9 * * *"))
