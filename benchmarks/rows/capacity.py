@@ -45,6 +45,7 @@ def across_the_broker(plan: Plan) -> Iterator[Figure]:
 def _search(measure: Measure, contender: Contender, load: Load, plan: Plan, *, limit: float) -> Iterator[Figure]:
     """`limit` is the p99 lateness allowed, in seconds."""
     trials: list[Trial] = []
+    spoilt: list[int] = []
 
     def run(chains: int, candidate: bool) -> Trial:
         for _ in range(TRIES):
@@ -53,6 +54,8 @@ def _search(measure: Measure, contender: Contender, load: Load, plan: Plan, *, l
             if trial.held or (stolen := getattr(psutil.cpu_times_percent(), "steal", 0)) < MOST_STOLEN:
                 break
             progress(f"  The host took {stolen:g}% of the CPU.")
+        else:
+            spoilt.append(chains)
         trials.append(trial)
         return trial
 
@@ -64,6 +67,8 @@ def _search(measure: Measure, contender: Contender, load: Load, plan: Plan, *, l
         notes.append(f"p99 {max(one.p99 for one in held):,.0f} ms in the worst {STRETCH} s")
         notes.append(f"{1000 * sum(one.worker_cpu for one in held) / len(held):.0f} µs of worker CPU a pass")
     caveat = f"{held[-1].crossed:.0%} of successors crossed the broker" if held and load.count_enqueues else ""
+    if spoilt:
+        caveat = f"not to be compared: {min(spoilt):,} chains failed {TRIES} times while the host was taking the CPU"
     yield Figure(measure, contender.name, [chains / load.period], "; ".join(notes), list(map(asdict, trials)), caveat)
 
 
