@@ -30,7 +30,7 @@ from ..status import (
     State,
     WorkerStatus,
 )
-from . import occurrences, words
+from . import names, occurrences, words
 from .leases import held_by
 
 #: Shown as the reason for a pause.
@@ -149,7 +149,7 @@ def detail(
         action(chain.action) if chain.action else None,
         tuple(to_datetime(cursor.anchor + cursor.jitter) for cursor in triggers),
         spec.steps[0].secrets,
-        _old_names(known, status),
+        tuple(old for old, new in names.renames(known).items() if new in (chain.name, *status.steps)),
     )
 
 
@@ -171,14 +171,6 @@ def _obstacle(chain: Chain, step: str, holders: Mapping[str, str], emptied_at: i
             left = words.roughly(to_timedelta(emptied_at + length - now))
             return f"the backend has restarted, and a pass from before may hold its lease for up to {left} more"
     return None
-
-
-def _old_names(known: Names, chain: ChainStatus) -> tuple[str, ...]:
-    """The names that renames have left leading to a chain or its steps."""
-    pairs = [*known.directory.actors.items(), *known.directory.chains.items()]
-    # An identity that ends so was made up when its name was released.
-    every = sorted({name for pair in pairs for name in pair if not name.endswith("~")} - {chain.name, *chain.steps})
-    return tuple(name for name in every if known.actor(name) in chain.steps or known.chain(name) == chain.name)
 
 
 def _override(chain: Chain) -> Override | None:

@@ -13,6 +13,7 @@ from ..declaring.declarations import ActorLike, actor_name
 from ..declaring.options import suggest
 from ..errors import BackendError, ChainNotFound
 from ..rules.chain_records import Chain
+from ..rules.names import Names
 from ..rules.records import CHAIN_PREFIX
 
 #: A wrong name is compared with the declared chains and this many others. More would take longer than it is worth.
@@ -68,6 +69,14 @@ def stored(store: Store, name: str) -> tuple[str, Snapshot]:
     while key != store.names.key(name):
         found = store.read([key := store.names.key(name)])
     return key, found.get(key, MISSING)
+
+
+def renames(known: Names) -> dict[str, str]:
+    """Each old name that is still taken, and the name of the actor or chain that it leads to."""
+    pairs = [*known.directory.actors.items(), *known.directory.chains.items()]
+    # Releasing a name gives it an identity that ends in a tilde, which nobody ever used as a name.
+    every = sorted({name for pair in pairs for name in pair if not name.endswith("~")})
+    return {name: new for name in every for new in (known.chain(name), known.actor(name)) if new != name}
 
 
 def whole(store: Store, name: ActorLike) -> Match:

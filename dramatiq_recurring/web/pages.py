@@ -29,7 +29,7 @@ ROWS = 50
 LANES = 40
 ENTRIES = 10
 SEARCH_LIMIT = 200
-#: What a list can be narrowed to. These are shown even at zero, so that none moves.
+#: The filters that are shown even when no chain has them, so that the row of filters doesn't shift between updates.
 _STEADY = (selection.PROBLEMS, selection.FAILING, "running", "waiting", "paused", "scheduled")
 _TAGS = tuple(dict.fromkeys([*_STEADY, *selection.STATES]))
 
@@ -49,7 +49,7 @@ class _Choice(NamedTuple):
 
     counts: dict[str, int]
     rows: Sequence[Row]
-    #: Those that are in no row.
+    #: The chosen chains that are only counted, and that no row stands for.
     crowds: list[Crowd]
 
 
@@ -68,7 +68,7 @@ class Pages:
         app.register_error_handler(_NotYet, lambda _: self._render("reading.html", g.now))
 
     def overview(self) -> Response:
-        found = self._survey()
+        found = _value(self._survey())
         chosen = self._chosen(found)
         tags = [tag for tag in _TAGS if chosen.counts[tag] or tag in (*_STEADY, request.args.get("state"))]
         page = Page(chosen.rows, ROWS)
@@ -78,12 +78,12 @@ class Pages:
         window = request.args.get("window")
         if window and window not in timeline.WINDOWS:
             abort(400, f"There is no window {window[:40]!r}. Choose from {', '.join(timeline.WINDOWS)}.")
-        found = self._survey()
+        found = _value(basis := self._survey())
         _, rows, crowds = self._chosen(found)
         page = Page(rows, LANES)
         window = window or timeline.fitting_window(page.rows)
         draw = partial(Timeline, self._control, found, page.rows, [*page.others, *crowds], window)
-        drawn = _value(self._shared.get(here(window=window, page=page.number), draw))
+        drawn = _value(self._shared.get(here(window=window, page=page.number), draw, basis=basis))
         context = {"live": here(window=window), "windows": timeline.WINDOWS, "slices": timeline.SLICES}
         return self._render("timeline.html", drawn.now, survey=found, timeline=drawn, page=page, **context)
 
@@ -91,7 +91,8 @@ class Pages:
         name = request.args.get("name", "")
 
         def read() -> tuple[ChainDetail, list[PastPass | Action]]:
-            return self._control.detail(name, exact=True), self._control.activity(name)
+            detail = self._control.detail(name)
+            return detail, self._control.activity(detail.status.name)
 
         # Someone who opens the page gets it live. The updates of tabs that stay open are shared.
         now = "X-Refresh" not in request.headers
@@ -104,7 +105,7 @@ class Pages:
         return self._render("chain.html", detail.status.at, detail=detail, passes=passes, page=page, **drawn)
 
     def leases(self) -> Response:
-        found = self._survey()
+        found = _value(self._survey())
         # A lease names its holder's actor, and only the chain that is running says whose pass that is.
         running = {(it.worker, it.actor, it.started_at): chain.name for chain in found.chains if (it := chain.running)}
         page = Page(selection.leases(found.leases, _search()), ROWS)
@@ -113,7 +114,7 @@ class Pages:
     def lease(self) -> Response:
         name = request.args.get("name", "")
         line = _value(self._shared.get(("lease", name), partial(self._control.waiting, name, ROWS)))
-        found = self._survey()
+        found = _value(self._survey())
         lease = next((each for each in found.leases if name in (each.name, words.lease(each.name))), None)
         return self._render("lease.html", found.at, name=lease.name if lease else name, lease=lease, line=line)
 
@@ -121,8 +122,8 @@ class Pages:
         rows, now = _value(self._shared.get("workers", lambda: (self._control.workers(), self._control.now())))
         return self._render("workers.html", now, rows=rows, page=Page(rows, ROWS))
 
-    def _survey(self) -> Survey:
-        return _value(self._shared.get("survey", lambda: Survey(self._control)))
+    def _survey(self) -> Reading[Survey]:
+        return self._shared.get("survey", lambda: Survey(self._control))
 
     def _chosen(self, found: Survey) -> _Choice:
         actor, state, search = request.args.get("actor", ""), request.args.get("state", ""), _search()
@@ -147,7 +148,7 @@ class Pages:
         return _value(self._shared.get((search, actors), lambda: selection.look_up(self._control, search, actors)))
 
     def _render(self, template: str, now: datetime, **context: Any) -> Response:
-        """Other readings may be slow, and so seldom taken. The findings are quick, and tell of an outage at once."""
+        """Every page also reads the findings. They are cheap and so read often, which shows an outage at once."""
         g.now = now
         quick = all(reading.took < PATIENCE for reading in g.get("readings", ()))
         probe = self._shared.get("findings", lambda: selection.findings(self._control), wait=quick)

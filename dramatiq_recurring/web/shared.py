@@ -21,7 +21,7 @@ REST = 9
 _WATCHED = 5.0
 #: Seconds from the start of a read for which a request waits for it, rather than show the one before.
 PATIENCE = 0.06
-#: The same when there is none before, or only an outdated one.
+#: Seconds for which a request waits when there is no earlier reading to show, or only an outdated one.
 _COLD_PATIENCE = 1.0
 #: Seconds without a request after which a reading is dropped, to give its memory back.
 KEPT = 300.0
@@ -57,10 +57,16 @@ class _Slot:
     ended: float = 0.0
     asked: float = 0.0
     reader: threading.Thread | None = None
+    #: Whether the latest read was worked out from another reading that was no longer current.
+    provisional: bool = False
 
     def read(self, read: Callable[[], object]) -> None:
         try:
-            self.reading = Reading(read(), self.started, time.monotonic() - self.started)
+            value, before = read(), self.reading
+            # A read that ends an outage may have waited for the backend, which says nothing of what it costs.
+            self.reading = Reading(
+                value, self.started, before.took if before.error else time.monotonic() - self.started
+            )
         except Exception as error:
             self.reading = replace(self.reading, error=error)
         self.ended = time.monotonic()
@@ -72,8 +78,13 @@ class Shared:
     def __init__(self) -> None:
         self._process, self._expired = 0, 0.0
 
-    def get(self, key: Hashable, read: Callable[[], T], *, wait: bool = True) -> Reading[T]:
-        """Starts `read` in the background if it is due, and waits for it only if it is likely to be quick."""
+    def get(
+        self, key: Hashable, read: Callable[[], T], *, wait: bool = True, basis: Reading[Any] | None = None
+    ) -> Reading[T]:
+        """Starts `read` in the background if it is due, and waits for it only if it is likely to be quick.
+
+        If `read` builds on a `basis` that is out of date, it is repeated as soon as it is given a current one.
+        """
         if self._process != os.getpid():
             # A parent's lock may have been held at the fork, and its threads don't come along.
             self._lock, self._slots, self._process = threading.Lock(), dict[Hashable, _Slot](), os.getpid()
@@ -86,8 +97,9 @@ class Shared:
             rest = slot.reading.took * REST * slow if slot.reading.took * REST > FRESH else FRESH
             # A read that failed is soon tried again, however slow the one before it was.
             due = now >= slot.ended + (FRESH if slot.reading.error else rest) or slot.started <= self._expired
-            if due and not (slot.reader and slot.reader.is_alive()):
-                slot.started = now
+            provisional = basis is not None and (basis.outdated or basis.began < self._expired)
+            if (due or (slot.provisional and not provisional)) and not (slot.reader and slot.reader.is_alive()):
+                slot.started, slot.provisional = now, provisional
                 slot.reader = threading.Thread(target=slot.read, args=[read], name="recurring-dashboard", daemon=True)
                 slot.reader.start()
             before = replace(slot.reading, rest=rest)

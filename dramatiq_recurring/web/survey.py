@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from heapq import nlargest
 from operator import attrgetter
 
-from ..operations import overview, selection
+from ..operations import names, overview, selection
 from ..operations.control import Control
 from ..operations.overview import Crowd
 from ..status import ChainStatus
 
 _TROUBLED_SHOWN = 3
 _LATEST_SHOWN = 10
-#: Lists tell no more urgent chains from less below this rank, or rows would move whenever a pass began.
+#: Chains of this `selection.rank` or a later one are sorted by name alone, or rows would move whenever a pass began.
 _UNTROUBLED = 2
 
 
@@ -28,7 +28,7 @@ class Group:
         self.troubled = troubled[:_TROUBLED_SHOWN]
         self.more_troubled = len(troubled) - len(self.troubled) + sum(each.size for each in crowds if each.problems)
         self.schedules = sorted({chain.schedule for chain in chains})
-        #: The passes of those that ran last, oldest first. Unknown if some are only counted.
+        #: The latest passes among its chains, oldest first. Empty if some chains were counted without being read.
         ended = () if crowds else filter(None, (chain.last for chain in chains))
         self.latest = nlargest(_LATEST_SHOWN, ended, attrgetter("started_at"))[::-1]
         waiting = (chain for chain in (*chains, *sooner) if chain.next_at and not chain.running)
@@ -41,10 +41,10 @@ Row = ChainStatus | Group
 class Survey:
     def __init__(self, control: Control) -> None:
         found = selection.named(control)
-        self.at, self.leases = found.at, found.leases
+        self.at, self.leases, self._renames = found.at, found.leases, names.renames(control.store.names)
         self.counts: Counter[str] = selection.counts(found.chains, found.crowds)
         self.chains = sorted([*found.chains, *(each for crowd in found.crowds for each in crowd.examples)], key=_place)
-        #: Each is smaller by its examples, which are among `chains`.
+        #: A crowd's size here leaves out its examples, since those are in `chains`.
         self.crowds = [crowd._replace(size=crowd.size - len(crowd.examples)) for crowd in found.crowds]
         self.by_actor: defaultdict[str, list[ChainStatus]] = defaultdict(list)
         for chain in self.chains:
@@ -53,15 +53,21 @@ class Survey:
         self.rows = sorted(rows, key=_place)
 
     def search(self, text: str, looked_up: Sequence[ChainStatus]) -> list[ChainStatus]:
-        """The chains with each word in their names or steps. One with that very name or key comes first."""
+        """The chains with each word in their names, old names or steps. One with that very name or key comes first."""
         found, whole = [*looked_up, *self.chains], text.casefold()
         for word in selection.search_words(text):
-            found = [each for each in found if word in " ".join([each.name, *each.steps]).casefold()]
+            found = [each for each in found if word in self._searched(each)]
 
         def place(chain: ChainStatus) -> tuple[bool, tuple[int, str]]:
             return whole not in (chain.name.casefold(), chain.name.casefold().partition(":")[2]), _place(chain)
 
         return sorted({chain.name: chain for chain in found}.values(), key=place)
+
+    def _searched(self, chain: ChainStatus) -> str:
+        current = chain.name, *chain.steps
+        text = " ".join(current)
+        earlier = [text.replace(new, old) for old, new in self._renames.items() if new in current]
+        return " ".join([text, *earlier]).casefold()
 
     def _folded(self, control: Control, actor: str, chains: list[ChainStatus]) -> Sequence[Row]:
         if crowds := [crowd for crowd in self.crowds if crowd.actor == actor]:

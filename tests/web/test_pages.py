@@ -248,3 +248,25 @@ def test_the_timeline_shows_overlaps_gaps_and_how_long_passes_take(quick_world):
 def test_each_of_a_sequences_deadlines_names_its_step(busy):
     page = words(client_for(busy.control).get("/chain?name=report"))
     assert re.search(r"warn_after \w+ for export, \w+ for build, \w+ for mail", page)
+
+
+def test_a_steps_name_leads_to_its_sequence(busy):
+    client = client_for(busy.control)
+    for name in ("build", "report/build"):
+        assert words(client.get(f"/chain?name={name}")) == words(client.get("/chain?name=report"))
+
+
+def test_search_finds_chains_by_their_old_names(quick_world):
+    world, old, new = quick_world, quick_world.app(), quick_world.app()
+    old.actor(lambda: None, actor_name="Sweep", recurring="every 1h")
+    old.actor(lambda: None, actor_name="sync")
+    worker = world.boot(old)
+    old.recurring.schedule_many("sync", dict.fromkeys([7, 8], "every 1h"))
+    world.advance("1m")
+    world.stop(worker)
+    new.actor(lambda: None, actor_name="tidy", recurring="every 1h", renamed_from="Sweep")
+    new.actor(lambda: None, actor_name="pull", renamed_from="sync")
+    world.boot(new)
+    world.advance("1m")
+    client = client_for(world.control)
+    assert [names(client.get(f"/?q={search}")) for search in ("swee", "sync:7")] == [["tidy"], ["pull:7"]]

@@ -145,6 +145,47 @@ def test_a_slow_reading_that_failed_is_soon_tried_again(clock):
         clock.now += wait
 
 
+@pytest.mark.parametrize("slow", ["always", "as it comes back"])
+def test_the_timeline_is_current_soon_after_an_outage(quick_world, clock, monkeypatch, slow):
+    world, app, backend = quick_world, quick_world.app(), quick_world.backend
+    app.actor(lambda: None, actor_name="sweep", recurring="every 1h")
+    world.boot(app)
+    world.advance("1s")
+    client, read, drawn = client_for(world.control), backend.read, threading.Event()
+    backend_is = SimpleNamespace(down=False, slow=slow == "always")
+
+    def reading(*args):
+        if threading.current_thread().name == "recurring-dashboard":
+            if backend_is.down:
+                raise BackendError("refused")
+            if backend_is.slow:
+                drawn.wait()
+                clock.now += 0.3
+        return read(*args)
+
+    def watch(times):
+        for _ in range(times):
+            clock.now += 2
+            drawn.clear()
+            page = client.get("/timeline?window=1h")
+            drawn.set()
+            settle()
+        return words(page)
+
+    monkeypatch.setattr(backend, "read", reading)
+    monkeypatch.setattr(shared, "_COLD_PATIENCE", 0)
+    watch(3)
+    backend_is.down = True
+    clock.now += 200
+    assert "can't be reached" in watch(2)
+    world.control.pause("sweep")
+    backend_is.down, backend_is.slow = False, True
+    watch(1)
+    backend_is.slow = slow == "always"
+    page = watch(2)
+    assert "sweep paused" in page and "how things stood" not in page
+
+
 def test_a_slow_first_reading_gives_a_page_that_says_so(busy, monkeypatch):
     client, go, scan = client_for(busy.control), threading.Event(), busy.backend.scan
     monkeypatch.setattr(shared, "_COLD_PATIENCE", 0)
