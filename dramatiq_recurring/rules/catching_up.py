@@ -65,6 +65,8 @@ def _last_missed(chain: Chain, cursor: Cursor, attempt: Attempt, now: int) -> in
     allowed = limits.max_lateness or (cursors.ONE_OFF_GRACE if cursor.kind in ONE_OFFS else NEVER)
     if reached - first > allowed:
         return reached - allowed - 1
+    if cursor.kind in ONE_OFFS and cursors.may_have_run(chain, first):
+        return first
     if cursor.kind is Kind.NEXT and limits.catch_up != "all":
         # Its one occurrence is followed by those of the schedule that it stands in for.
         return first if (cursors.following(cursors.begin(chain, attempt, now)) or NEVER) <= now else None
@@ -79,9 +81,7 @@ def _miss(chain: Chain, cursor: Cursor, attempt: Attempt, last: int, now: int) -
     limits, first = terms(chain), attempt.occurrence
     points = cursors.grid_of(cursor, limits)
     # An occurrence that a rerun has seen to is not missed.
-    missed = points.size(first, last) - sum(
-        first < each <= last for each in chain.done if points.after(each - 1) == each
-    )
+    missed = points.size(first, last) - sum(points.has(each) for each in chain.done if first < each <= last)
     # A cursor with one occurrence has stood in for the others only until then.
     chain = cursors.advance(chain, cursor, last if points.after(first) else first, attempt.jitter, now)
     if cursor.attempt is None:

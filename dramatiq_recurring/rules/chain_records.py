@@ -12,6 +12,7 @@ from typing import Annotated
 import msgspec
 
 from .frozen import Frozen
+from .grid import Grid
 from .units import NEVER
 
 #: Trace id, span id and flags in hex, joined by dashes, or empty.
@@ -261,6 +262,9 @@ class Chain(Frozen, frozen=True):
     previous: int = 0
     #: Recent occurrences that have gone well as a one-off or a rerun, and that no schedule may therefore run again.
     done: tuple[int, ...] = ()
+    #: The latest unbroken stretches of occurrences that have gone well under any recurring schedule or `next_in`,
+    #: oldest first. A recurring schedule never goes back before `previous`, so only a one-off needs them.
+    streaks: tuple[Grid, ...] = ()
     reminder: Reminder | None = None
     last: Entry | None = None
     action: ActionEntry | None = None

@@ -104,12 +104,7 @@ def _open(before: Chain, chain: Chain, kinds: tuple[Kind, Kind], schedule: str, 
     id = cursors.fresh_id(chain, now)
     if (once := grid.cadence(schedule).once) is None:
         return cursors.put(chain, _placed(before, chain, Cursor(id, kinds[0], 0, schedule), old, now))
-    # The schedule that it replaces may have run that very occurrence.
-    ran, was = False, terms(before)
-    if old is not None and old.kind in RECURRING:
-        earlier = chain.created - jitter(before, was) <= once < chain.previous
-        ran = once == chain.previous or (earlier and cursors.grid_of(old, was).after(once - 1) == once)
-    spent = ran or now - once > cursors.ONE_OFF_GRACE
+    spent = now - once > cursors.ONE_OFF_GRACE
     return cursors.put(chain, Cursor(id, kinds[1], once if spent else once - 1, schedule, once))
 
 

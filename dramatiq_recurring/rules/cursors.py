@@ -10,15 +10,16 @@ from msgspec.structs import replace
 from . import grid
 from .chain_records import Attempt, Cause, Chain, Cursor, Kind
 from .grid import Grid
-from .kinds import DECLARED, KINDS, RECURRING, Rest
+from .kinds import DECLARED, KINDS, ONE_OFFS, RECURRING, Rest
 from .terms import Terms, jitter, terms
-from .units import DAY, NEVER
+from .units import DAY, NEVER, SECOND
 
 #: `catch_up="all"` runs at most this many of the latest occurrences.
 CATCH_UP_LIMIT = 100
 #: How overdue a one-off may be, and how long a run-time one is remembered after its pass.
 ONE_OFF_GRACE = 7 * DAY
 _FAILURES_LISTED = 10
+_STREAKS_KEPT = 16
 
 
 def find(chain: Chain, id: int) -> Cursor | None:
@@ -74,7 +75,7 @@ def pending(chain: Chain, cursor: Cursor, limits: Terms) -> Attempt | None:
         return Attempt(cursor.id, occurrence, cursor.due, steps[0], cursor.jitter)
     while occurrence is not None and occurrence in chain.done:
         occurrence = points.after(occurrence)
-    if occurrence is None:
+    if occurrence is None or (cursor.kind in ONE_OFFS and any(each.has(occurrence) for each in chain.streaks)):
         return None
     late = jitter(chain, limits) if cursor.schedule else 0
     return Attempt(cursor.id, occurrence, occurrence + late, chain.spec.steps[0].actor, late, chain.just_missed)
@@ -191,6 +192,33 @@ def close(chain: Chain, cursor: Cursor, held: int) -> Chain:
 
 def mark_done(chain: Chain, occurrence: int, now: int) -> Chain:
     """Keep any schedule from running this occurrence, for as long as one could."""
-    oldest = min([now - ONE_OFF_GRACE, *(cursor.through for cursor in of_kinds(chain, *DECLARED))])
+    oldest = _oldest_in_reach(chain, now)
     done = sorted(each for each in {*chain.done, occurrence} if each >= oldest)
     return replace(chain, done=tuple(done[-CATCH_UP_LIMIT:]), reminder=None)
+
+
+def add_to_streaks(chain: Chain, cursor: Cursor, occurrence: int, now: int) -> Chain:
+    """Keep any one-off from running this occurrence of the cursor, which has gone well."""
+    if streaks := chain.streaks:
+        last = streaks[-1]
+        if occurrence == last.end - 1:  # An earlier step of the same run has added it.
+            return chain
+        if (longer := replace(last, end=occurrence + 1)).after(last.end - 1) == occurrence:
+            return replace(chain, streaks=(*streaks[:-1], longer))
+    if occurrence % SECOND:  # A one-off is always at a whole second, so none can name this occurrence.
+        return chain
+    oldest = _oldest_in_reach(chain, now)
+    kept = [each for each in streaks if each.end > oldest][1 - _STREAKS_KEPT :]
+    # A fixed delay's anchor has moved on by now, and a wall-clock schedule has none.
+    streak = Grid(cursor.schedule, cursor.anchor and occurrence, occurrence, occurrence + 1)
+    return replace(chain, streaks=(*kept, streak))
+
+
+def may_have_run(chain: Chain, occurrence: int) -> bool:
+    """Whether a streak that had this occurrence may have been dropped to make room for later ones."""
+    return len(chain.streaks) == _STREAKS_KEPT and occurrence < chain.streaks[0].start
+
+
+def _oldest_in_reach(chain: Chain, now: int) -> int:
+    """No schedule can run an occurrence from before this, so the chain needn't remember those."""
+    return min([now - ONE_OFF_GRACE, *(cursor.through for cursor in of_kinds(chain, *DECLARED))])

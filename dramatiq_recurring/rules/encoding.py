@@ -49,7 +49,7 @@ def decode(data: bytes) -> Record:
         if (chain := record.chain) is not None:
             # Nearly every rule needs these, so a chain whose options or schedules make no sense is set aside here.
             terms(chain)
-            for schedule in filter(None, (chain.spec.schedule, *[cursor.schedule for cursor in chain.cursors])):
+            for schedule in filter(None, (chain.spec.schedule, *[c.schedule for c in chain.cursors + chain.streaks])):
                 grid.cadence(schedule)
         return record
     except Newer:

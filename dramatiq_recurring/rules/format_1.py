@@ -27,7 +27,7 @@ from .chain_records import (
     StepState,
 )
 from .fleet_records import Listing
-from .kinds import DECLARED, KINDS, ONE_OFFS, OVERRIDES
+from .kinds import DECLARED, KINDS, ONE_OFFS, OVERRIDES, RECURRING
 from .records import Hold, Record
 from .terms import Terms, jitter, layered, terms
 from .units import MILLISECOND, NEVER
@@ -162,7 +162,7 @@ def _of_schedule(chain: Chain, old: Json, override: Json | None, late: int, begu
             yield Cursor(chain.since, Kind.NEXT, at, anchor=at, closed=True), run
         elif begun:
             yield replace(cursor, through=through, anchor=max(ended, through) + gap if gap else cursor.anchor), run
-        elif gap or (not resume and grid.Grid(text, cursor.anchor).after(at - 1) == at):
+        elif gap or (not resume and grid.Grid(text, cursor.anchor).has(at)):
             yield replace(cursor, through=at - 1, anchor=at if gap else cursor.anchor), None
         else:
             # An occurrence that is off the grid, or ahead of a backlog, is one that `next_in` asked for.
@@ -237,14 +237,19 @@ def _with_attempt(cursor: Cursor, run: Json, late: int) -> Cursor:
 
 
 def _with_progress(chain: Chain, old: Json, override: Json | None) -> Chain:
-    """Adds what follows from the cursors: the latest occurrence, and a one-off that is not to run again."""
+    """Adds what follows from the cursors: the latest occurrence, and those that are not to run again."""
     run, ours, [declared] = old["run"], chain.cursors[0], cursors.of_kinds(chain, *DECLARED)
+    owed = min([mark.owed for mark in chain.marks.values() if mark.owed], default=NEVER)
+    if chain.previous and ours.kind in RECURRING:
+        # Format 1 knew only the first occurrence that still lacks a success. Those before it are taken to have had one.
+        late = jitter(chain, terms(chain))
+        start, end = min(chain.created - late, chain.previous), min(chain.previous + 1, owed - late)
+        chain = replace(chain, streaks=(grid.Grid(ours.schedule, ours.anchor, start, end),))
     if ours.attempt is not None:
         chain = replace(chain, previous=max(chain.previous, ours.attempt.occurrence))
     elif run is not None:
         chain = replace(chain, just_missed=run.get("missed", 0))
-    owed = any(mark.owed for mark in chain.marks.values())
     had_pass = declared.anchor <= min(old.get("previous") or 0, override["at"] if override else declared.through)
     moved = ours.closed or (ours.kind is Kind.MOVED and ours.attempt is not None)
-    spent = moved or (had_pass and not owed and not declared.attempt)
+    spent = moved or (had_pass and owed == NEVER and not declared.attempt)
     return replace(chain, done=(declared.anchor,)) if declared.kind is Kind.ONE_OFF and spent else chain

@@ -82,6 +82,9 @@ class Grid(Frozen, frozen=True):
             found = after(self.schedule, self.anchor, max(instant, (steady.start or 0) - 1))
         return found if found is not None and found < self.end else None
 
+    def has(self, instant: int) -> bool:
+        return self.after(instant - 1) == instant
+
     def between(self, first: int, last: int) -> Iterator[int]:
         """The occurrences from `first` up to and including `last`."""
         found = self.after(first - 1)

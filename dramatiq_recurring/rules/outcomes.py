@@ -134,7 +134,9 @@ def _onwards(chain: Chain, cursor: Cursor, run: Attempt, hold: Hold, ending: End
     asked, failed = ending.next_pass or run.next_pass, run.failed or not well
     if well and cursor.kind in ONE_OFFS:
         chain = cursors.mark_done(chain, run.occurrence, now)
-    if well and not behaviour.current:
+    elif well and behaviour.cause is Cause.SCHEDULE:
+        chain = cursors.add_to_streaks(chain, cursor, run.occurrence, now)
+    elif well and not behaviour.current:
         chain = _satisfy(chain, run, now)
     done = (*run.done, run.step)
     if left := cursors.steps_of(chain, cursor, done) if chain.spec.sequence else ():

@@ -29,7 +29,7 @@ OPTIONS = [
     *product(["ends_at"], [2, 14, 26, None]),
     *product(["max_lateness"], ["1h", None]),
 ]
-EDITS = [*product(["schedule"], SCHEDULES), *OPTIONS]
+EDITS = [*product(["schedule"], [*SCHEDULES, (1,), (2,), (3,)]), *OPTIONS]
 STEPS = [None, None, "a", "b"]
 
 WAITS = [

@@ -379,7 +379,11 @@ class Stage:
         return self.now.replace(minute=0, second=1, microsecond=0) + hours * HOUR
 
     def _schedule(self, schedule):
-        """A number means a one-off in about that many hours."""
+        """A number means a one-off in about that many hours, and a tuple one for the nth last occurrence."""
+        if isinstance(schedule, tuple):
+            past = self._occurrences() if self.models else []
+            when = past[-schedule[0] :][0] - self.models[0].terms.offset if past else self.now
+            return f"at {when.replace(microsecond=0).isoformat()}"
         return schedule if isinstance(schedule, str) else f"at {self._time(schedule).replace(second=0).isoformat()}"
 
     def _with(self, code, name, value):

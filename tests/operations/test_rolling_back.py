@@ -162,6 +162,57 @@ def test_a_one_off_does_not_repeat_a_night_that_jitter_put_after_the_chains_crea
     assert [at.date() for _, at, _ in log] == [night(number).date() for number in range(nights)]
 
 
+@pytest.mark.parametrize("between", [night(9), "0 3 1 6 *", "every 1d from 2027-01-01T09:00:00Z"])
+def test_a_one_off_does_not_repeat_a_night_of_an_earlier_schedule(quick_world, between):
+    world, log = quick_world, []
+    for schedule in (NIGHTLY, between, night(0)):
+        deploy(world, counting(world, log, "job", recurring=schedule))
+        world.advance("2d")
+    assert [at for _, at, _ in log].count(night(0)) == 1
+
+
+def test_a_one_off_runs_a_night_that_the_schedule_missed(quick_world):
+    world, log = quick_world, []
+    for schedule, down_for in ((NIGHTLY, "2m"), (NIGHTLY, "2d"), (night(0), "2m")):
+        deploy(world, counting(world, log, "job", recurring=schedule), down_for)
+    assert [at for _, at, _ in log] == [night(1), night(0)]
+
+
+def test_a_one_off_runs_a_night_that_failed_but_not_those_beside_it(quick_world):
+    world, job = quick_world, Job(quick_world).boot()
+    job.broken.add(night(1))
+    world.advance("3d")
+    for number in range(3):
+        deploy(world, (job := Job(world, night(number))).app)
+        assert job.ran == ([night(1)] if number == 1 else [])
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_one_off_for_the_night_that_is_running_runs_only_if_that_pass_fails(quick_world, fails):
+    world, ran = quick_world, []
+    app = world.app()
+
+    def job():
+        ran.append(current_pass().scheduled_at)
+        if len(ran) == 1:
+            app.recurring.schedule("job", night(0), key="acme")
+            assert not fails
+
+    app.actor(job, actor_name="job", max_retries=0)
+    deploy(world, app).recurring.schedule("job", NIGHTLY, key="acme")
+    world.advance("3h")
+    assert ran == [night(0)] * (1 + fails)
+
+
+def test_a_one_off_from_before_all_that_the_chain_remembers_is_reported_as_missed(quick_world):
+    world, job = quick_world, Job(quick_world, "0 * * * *").boot()
+    job.broken.update(night(0) + 2 * number * HOUR for number in range(20))
+    world.advance("2d")
+    assert night(0) + HOUR in job.ran
+    deploy(world, (job := Job(world, night(0) + HOUR)).app)
+    assert job.ran == [] and world.status("job").missed == 1
+
+
 def test_renaming_a_parameter_that_one_chains_lease_names_stops_that_chain_alone(world):
     ran = []
     app = world.app()

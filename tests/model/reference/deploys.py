@@ -48,8 +48,7 @@ class Deploys(Passes):
             and self.terms.allow(once)
             and (not self.override or self.override.once in self.begun)
         ):
-            passed = once not in self.went_well and self.latest and once <= self.latest
-            if once in self.satisfied or (passed and not Timetable(before.schedule).once):
+            if once in self.satisfied:
                 self.owed[once] = Owed.MAY
             elif once not in self.went_well:
                 self.owed[once] = Owed.MAY if self.running else Owed.MUST
