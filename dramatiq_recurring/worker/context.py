@@ -57,7 +57,7 @@ class Context:
         self.running: set[int] = set()
         #: The ticket of the latest claim of a message that one more loss would dead-letter.
         self.last_chance = 0
-        #: Why the latest message that had to wait could not be stored in a line. Empty if it could.
+        #: Why a message that had to wait could not be stored in a line, for as long as that is still so.
         self.refusal = ""
         #: No token may be this low. None until the backend has been read.
         self.floor: int | None = None

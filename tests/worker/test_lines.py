@@ -1,5 +1,7 @@
 """Messages that wait for a lease in the backend, on the manual clock."""
 
+import gc
+import logging
 import threading
 
 import dramatiq
@@ -7,12 +9,17 @@ import pytest
 from dramatiq.brokers.stub import StubBroker
 from dramatiq.results import Results
 from dramatiq.results.backends import StubBackend
+from msgspec.structs import replace
 
 from dramatiq_recurring import BackendError, Recurring
 from dramatiq_recurring.backends import MemoryBackend
+from dramatiq_recurring.backends.base import Write
 from dramatiq_recurring.backends.lines import waiting_messages
+from dramatiq_recurring.backends.store import Apply
 from dramatiq_recurring.operations import leases
 from dramatiq_recurring.rules import lines
+from dramatiq_recurring.rules.records import Hold
+from dramatiq_recurring.rules.units import SECOND
 from tests.fleet import wait_until
 from tests.world import World
 
@@ -425,3 +432,107 @@ def test_a_message_whose_storing_was_never_confirmed_runs_once(quick_world, monk
 
     shop.while_held(shop.sync, "acme", send)
     assert shop.ran == [("acme", 1)]
+
+
+@pytest.mark.parametrize(("held", "runs"), [(39, True), (40, False)])
+def test_skip_looks_at_every_slot_of_a_wide_limit(handoff, held, runs):
+    with World(MemoryBackend(), handoff) as world:
+        shop = Shop(world, 1, sync={"concurrency": 40, "when_busy": "skip"})
+        context = shop.workers[0].engine.context
+        [need] = context.plan.gated["sync"][0].limits.fixed
+
+        def take(record, now):
+            return replace(
+                record, token=now, hold=Hold("other", 1, "sync", now, now, 30 * SECOND, now + 30 * SECOND, 0)
+            )
+
+        context.store.update([Apply(f"{need.key}/{n}" if n else need.key, take) for n in range(held)])
+        for n in range(10):
+            shop.sync.send("acme", n)
+        world.advance("2m")
+        assert len(shop.ran) == (10 if runs else 0)
+
+
+def test_the_ticket_of_a_dead_letter_that_never_arrives_is_deleted(quick_world):
+    world, shop = quick_world, Shop(quick_world, 1, sync=BY_KEY)
+    brokers, message = shop.workers[0].engine.brokers, shop.sync.message("acme")
+    brokers._broker, brokers.send_quietly = None, lambda message: None
+    brokers.bury(None, message.encode())
+    assert any("rejected" in row[0] for row in world.backend.scan(""))
+    world.advance("8d")
+    assert not any("rejected" in row[0] for row in world.backend.scan(""))
+
+
+def corrupt_the_first_in_line(world):
+    [line] = [row[0] for row in world.backend.scan("line:")]
+    place, key = world.backend.indexed([line], -1, lines.BEYOND, 1)[0]
+    [(_, version, _)] = world.backend.read([key])[1]
+    assert world.backend.commit("damaged", [[Write(key, version, "{", line, place)]])[1] == [True]
+
+
+@pytest.mark.parametrize("when_busy", ["wait", "coalesce"])
+def test_a_corrupt_message_is_reported_and_holds_up_nothing_in_its_line(quick_world, caplog, when_busy):
+    world, shop = quick_world, Shop(quick_world, sync=BY_KEY | {"when_busy": when_busy})
+
+    def send():
+        shop.sync.send("acme", 1), shop.sync.send("acme", 2)
+        world.advance("1s")
+        corrupt_the_first_in_line(world)
+        shop.sync.send("acme", 1)
+
+    shop.while_held(shop.sync, "acme", send)
+    assert shop.ran == [("acme", 2), ("acme", 1)] and "The record waiting:" in caplog.text
+
+
+def test_a_corrupt_message_in_a_limits_line_holds_up_no_keys_line(quick_world):
+    world, shop = quick_world, Shop(quick_world, sync=BY_KEY | {"concurrency": 1})
+
+    def send():
+        shop.sync.send("zenith", 1)
+        world.advance("1s")
+        corrupt_the_first_in_line(world)
+        shop.sync.send("acme", 2)
+
+    shop.while_held(shop.sync, "acme", send)
+    assert shop.ran == [("acme", 2)]
+
+
+@pytest.mark.parametrize("why", ["routed", "cap"])
+def test_check_stops_saying_that_lines_are_off(quick_world, monkeypatch, why):
+    world, shop = quick_world, Shop(quick_world, sync=BY_KEY)
+    for worker in shop.workers:
+        worker.broker.declare_queue("gpu")
+    monkeypatch.setattr(lines, "_MOST_BYTES", 400)
+
+    def send():
+        for n in range(2):
+            shop.app.broker.enqueue(
+                shop.sync.message("acme", n).copy(queue_name="gpu" if why == "routed" else "default")
+            )
+
+    shop.while_held(shop.sync, "acme", send, "0.1s")
+    assert len(shop.ran) == 2 and not leases.findings(world.control.store)
+
+
+def test_a_failed_message_can_be_collected(handoff):
+    class Failure(Exception):
+        pass
+
+    with World(MemoryBackend(), handoff) as world:
+        app = world.app()
+
+        def fail():
+            raise Failure
+
+        app.actor(fail, actor_name="sent", singleton=True, max_retries=0).send()
+        app.actor(fail, actor_name="chain", recurring="every 5s")
+        world.boot(app)
+        logging.disable()
+        try:
+            world.advance("12s")
+        finally:
+            logging.disable(logging.NOTSET)
+        assert len(world.dead_letters["default"]) == 1
+        world.dead_letters["default"].clear()
+    gc.collect()
+    assert not [each for each in gc.get_objects() if type(each) is Failure]

@@ -20,14 +20,15 @@ from ... import telemetry
 from ...backends.store import Apply
 from ...errors import BackendError
 from ...fanout.scope import current_scope
-from ...rules.records import escape
-from ...rules.units import MILLISECOND
+from ...rules.records import escape, lease_key
+from ...rules.units import DAY, MILLISECOND
 from ..context import Context
 from ..queue.passes import QueuedPass
 from ..running.passes import RunningPass
 from . import enqueueing, messages, retries
 
-_TICKET = "rejected:"
+#: A ticket is a lease that nobody takes, so one whose message never arrives is deleted as any idle lease is.
+_TICKET, _TICKET_LASTS = lease_key("key:rejected:"), 7 * DAY
 
 
 def is_a(broker: Broker, module: str, name: str) -> bool:
@@ -101,7 +102,7 @@ class Brokers:
         ticket = _TICKET + os.urandom(12).hex()
         # With no ticket it runs once more, and is dead-lettered in the ordinary way.
         with suppress(BackendError):
-            self._context.store.update([Apply(ticket, lambda record, now: replace(record, token=now))])
+            self._context.store.update([Apply(ticket, lambda record, now: replace(record, token=now + _TICKET_LASTS))])
         return self.send_quietly(plain.copy(options={messages.REJECTED: ticket}))
 
     def is_for_burial(self, message: MessageProxy) -> bool:

@@ -16,7 +16,6 @@ from dramatiq.broker import MessageProxy
 from dramatiq.middleware import Middleware, SkipMessage, TimeLimit
 from opentelemetry import trace
 
-from ... import telemetry
 from ...errors import BackendError
 from ...fanout.scope import current_scope
 from ...rules.chain_records import Outcome
@@ -31,7 +30,7 @@ from ..queue.run_queue import LEAD
 from ..running.lifecycle import Lifecycle
 from ..running.passes import RunningPass
 from ..waiting import sent
-from ..waiting.storing import busy
+from ..waiting.storing import skipped_as_busy
 from ..writer import Writer
 from . import body, enqueueing, messages, retries
 from .brokers import Brokers
@@ -126,24 +125,16 @@ class Hooks:
             local = messages.of_sent(self._context, message, cast(Source, None))
             if running := self._start(local, 0, 0):
                 return running
-            if not self._is_dropped(local, message):
+            if not self._is_dropped(local):
                 # Not until the app has heard that it was skipped, which must not be the last that it hears of it.
                 vars(message)[_SEND] = True
                 return None
         return self._skip(message, "Its lease is taken", final=True)
 
-    def _is_dropped(self, local: QueuedPass, message: MessageProxy) -> bool:
-        if local.policy.when_busy == "skip" and local.answer.verdict is Verdict.WAIT:
-            need, store = local.needs[local.answer.lease], self._context.store
+    def _is_dropped(self, local: QueuedPass) -> bool:
+        if local.answer.verdict is Verdict.WAIT:
             with suppress(BackendError):
-                if busy(
-                    store,
-                    map(store.cached, self._context.stored(need).slots(0)),
-                    message.message_id,
-                    self._context.clock.now(),
-                ):
-                    telemetry.message_skipped(local.actor, need.label, "skip")
-                    return True
+                return bool(skipped_as_busy(self._context, [(local, local.needs[local.answer.lease])]))
         return False
 
     def _start(self, local: QueuedPass, lead: int, patience: int) -> RunningPass | None:

@@ -306,6 +306,9 @@ class Lifecycle:
         self._context.running.discard(local.hold.ticket)
         if queued.needs and queued.queued:
             self._dispatcher.recorded(queued, again=finish.ending is None and queued.delivery is not None)
+        if finish.ending is not None:
+            # A stub broker's message keeps its exception, which leads back here in a cycle that nothing would collect.
+            queued.delivery = queued.message = None
         if finish.unreadable is not None:
             return self._context.report_unreadable(*finish.unreadable)
         if finish.seen and (local.needs or self._watcher.known):

@@ -37,7 +37,8 @@ class DeliveryClaim(Claim):
         place = sent.place(self._sent)
         self.behind = [lease for lease, line in enumerate(in_line) if lines.is_before(line, place)]
         # A line keeps the place of a message that is stored. One that goes back to the broker has to keep its own.
-        rests = (context.refusal or not context.handoff) and not self.behind and policy.when_busy != "skip"
+        no_line = context.refusal or not context.handoff or sent.routed(policy, self._sent)
+        rests = no_line and not self.behind and policy.when_busy != "skip"
         self.rank, self._patience = (None, 2 * sent.REST[1]) if rests else ((policy.priority, place), 0)
         return [*super().decide(records[: self._slots], now), *in_line]
 

@@ -44,6 +44,11 @@ def place(message: MessageProxy) -> int:
     return lines.place(sent_at(message), priority if isinstance(priority, int) else 0)
 
 
+def routed(policy: Policy, message: MessageProxy) -> bool:
+    """Whether it was sent to another queue than its actor's. It can't join a line, which that queue's workers run."""
+    return message.queue_name != policy.actor.queue_name
+
+
 def limited(plan: Plan) -> bool:
     """Whether any actor declares a `singleton` or a `concurrency`."""
     return any(policy.limits.names for policy, _ in plan.gated.values())

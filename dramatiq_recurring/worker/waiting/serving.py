@@ -10,7 +10,7 @@ from dramatiq import DecodeError, Message
 from dramatiq.broker import MessageProxy
 from msgspec.structs import replace
 
-from ...backends.store import BATCH, Edit, Found
+from ...backends.store import BATCH, Apply, Edit, Found
 from ...backends.writes import BACKLOGS
 from ...rules import lines
 from ...rules.leases import Need
@@ -104,13 +104,19 @@ class Head(NamedTuple):
 
 
 def peek(context: Context, key: str) -> Head | None:
-    """A message whose holder has gone comes before any other. Those that can't be decoded are passed over."""
+    """A message whose holder has gone comes before any other. Those that can't be read are passed over."""
     lease = context.store.names.lease(lines.lease_and_actor(key)[0])
     for partitions, limit in (([lines.taken(key), key], 1), ([lines.taken(key), key], _PAGE), ([key], BATCH)):
         # The lease is read too, so that the claim is a single call.
         found = context.store.read([key, lease], partitions, limit, -lines.BEYOND)
         if (head := next(iter(_heads(context, key, found)), None)) or not found.more:
             break
+    line = found[key].record.line if key in found else None
+    passed_over = any(each.unreadable or (each.record.waiting and not each.record.hold) for each in found.values())
+    if head is None and passed_over and line and line.first < lines.BEYOND:
+        # Only unreadable messages are left. They must not keep later ones, in other lines, from this line's lease.
+        unranked = replace(line, first=lines.BEYOND)
+        context.store.update([Apply(key, lambda old, now: replace(old, line=unranked) if old.line == line else old)])
     return head
 
 
@@ -118,7 +124,9 @@ def _heads(context: Context, key: str, found: Found) -> Iterable[Head]:
     line = found[key].record.line if key in found else None
     for each, snapshot in found.items():
         waiting = snapshot.record.waiting
-        if line and waiting and takeover.free_if_forfeit(context, snapshot.record, context.clock.now()).hold is None:
+        if snapshot.unreadable:
+            context.report_unreadable(each, snapshot.unreadable)
+        elif line and waiting and takeover.free_if_forfeit(context, snapshot.record, context.clock.now()).hold is None:
             try:
                 if not sent.may_store(context, waiting.data):
                     raise DecodeError("It is a pickle from a server other than the broker's.", b"", ValueError())

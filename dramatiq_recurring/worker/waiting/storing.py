@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
-from enum import Enum, auto
+from collections.abc import Callable, Sequence
+from functools import partial
 from hashlib import blake2b
 
 from dramatiq import Message
@@ -17,9 +17,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ... import telemetry
-from ...backends.store import Edit, Store
+from ...backends.store import MISSING, Edit
 from ...rules import lines
-from ...rules.leases import Need
+from ...rules.leases import MOST_SLOTS, Need
 from ...rules.line_records import WAITING_PREFIX, Line, Waiting
 from ...rules.records import BLANK, Record
 from ...rules.units import MINUTE, SECOND
@@ -30,26 +30,21 @@ from . import sent
 from .receipts import Receipts
 from .serving import Watcher
 
-_ROUTED = "they were sent to a queue other than their actor's"
 #: The options by which a message leads to other work. Only messages that agree in them can stand for each other.
 _SEQUELS = ("pipe_target", "on_success", "on_failure", "on_retry_exhausted", "group_completion_uuid")
 
 
-class Fate(Enum):
-    STORED = auto()
-    #: By its `when_busy`.
-    SKIPPED = auto()
-    SEND_AGAIN = auto()
-
-
 class _Joiner(Struct, eq=False):
+    """A message on its way into a line."""
+
     #: None for a message that is being put back after a rollback.
     local: QueuedPass | None
-    need: Need
+    #: Its lease, as declared.
+    label: str
     waiting: Waiting
     #: The keys that it may be stored under. All but the last are shared by the messages that it coalesces with.
     keys: tuple[str, ...]
-    #: The one that it is stored under. Empty if it was skipped.
+    #: The one that it is stored under. Empty if it was merged into an equal message.
     key: str = ""
 
 
@@ -70,42 +65,45 @@ class Storer:
         self._arrived: deque[tuple[QueuedPass, Need]] = deque()
         self._joiners: list[_Joiner] = []
         self._logged: set[str] = set()
-        self._fates: deque[tuple[QueuedPass, Fate]] = deque()
+        #: The line and the data of the latest message that a line refused.
+        self._refused = "", b""
+        #: What the broker has yet to be told of these messages, in order.
+        self._calls: deque[Callable[[], None]] = deque()
 
     @property
     def idle(self) -> bool:
-        return not (self._arrived or self._joiners or self._fates)
+        return not (self._arrived or self._joiners or self._calls)
 
     def obstacle(self, local: QueuedPass) -> Need | None:
         """A lease that the message is known to have to wait for: it has a line, or the backend is down."""
         if self._context.outage.lasting():
             return local.needs[0]
-        known = self._watcher.known
-        return (
-            next((need for need in local.needs if lines.line_key(need.key, local.actor) in known), None)
-            if known
-            else None
-        )
+        if known := self._watcher.known:
+            return next((need for need in local.needs if lines.line_key(need.key, local.actor) in known), None)
+        return None
 
     def take(self, local: QueuedPass, need: Need) -> None:
         """`need` is the lease that is in its way."""
         if self._context.outage.lasting():
-            return self._leave(local, Fate.SEND_AGAIN)
+            return self._leave(local, stored=False)
         self._arrived.append((local, need))
         return self._storing.set()
 
     def store(self) -> int:
+        """Put the messages that have been taken in their lines. Gives how long until it should be called again."""
         context = self._context
-        if self._arrived and context.outage.lasting():
-            while self._arrived:
-                self._leave(self._arrived.popleft()[0], Fate.SEND_AGAIN)
+        while self._arrived and context.outage.lasting():
+            self._leave(self._arrived.popleft()[0], stored=False)
         if self._arrived and not context.store.continuity.compared:
+            # The first read tells whether the server may hold messages.
             context.store.read(())
-        while self._arrived:
-            self._prepare(*self._arrived[0])
+        arrived = list(self._arrived)
+        skipped = skipped_as_busy(context, arrived)
+        for local, need in arrived:
+            self._skip(local) if local in skipped else self._prepare(local, need)
             self._arrived.popleft()
         for key, label, waiting, *_ in self._receipts.undone():
-            self._joiners.append(_Joiner(None, Need(lines.lease_and_actor(waiting.line)[0], 1, label), waiting, (key,)))
+            self._joiners.append(_Joiner(None, label, waiting, (key,)))
         by_line = defaultdict(list)
         for joiner in self._joiners:
             by_line[joiner.waiting.line].append(joiner)
@@ -116,43 +114,39 @@ class Storer:
             # After a lost reply the same keys are tried again, so that a message that did land isn't stored twice.
             self._joiners = [joiner for edit in edits for joiner in edit.joiners if not self._ended(edit, joiner)]
             self._watcher.offer(edit.keys[0] for edit in edits if edit.done and edit.unattended)
-        return self._receipts.step() if edits or self._receipts.kept else IDLE
+        # Lines that were full may have drained since, with no later message to find that out.
+        context.refusal = context.refusal and self._refusal(*self._refused)
+        return self._receipts.step() if edits or self._receipts.kept or context.refusal else IDLE
 
     def leave(self) -> int:
-        """Tell the broker what has become of each message. One that it can't be told of stays first."""
-        while self._fates:
-            local, fate = self._fates[0]
-            assert local.delivery is not None
-            source, message = local.delivery
+        """Tell the broker what has become of each message. A call that fails is made again before any other."""
+        while self._calls:
             try:
-                if fate is Fate.SEND_AGAIN and source.has(message):
-                    self._send_again(message)
-                    self._fates[0] = local, Fate.STORED
-                source.skip(message) if fate is Fate.SKIPPED else source.acknowledge(message)
+                self._calls[0]()
             except Exception as error:
                 self._context.broker_outage.failed(error)
                 return SECOND
-            self._fates.popleft()
+            self._calls.popleft()
         return IDLE
 
     def _prepare(self, local: QueuedPass, need: Need) -> None:
         assert local.delivery is not None
         message, line = local.delivery.message, lines.line_key(need.key, local.actor)
         data = message.encode()
-        # A line is run by the workers of its actor's queue.
-        routed = message.queue_name != local.policy.actor.queue_name
-        refusal = self._context.refusal = _ROUTED if routed else self._refusal(line, data)
-        if refusal and refusal not in self._logged:
-            self._logged.add(refusal)
-            logger.warning(lines.REFUSED, refusal)
-        # One that may be skipped has to ask the backend in any case.
-        if refusal and local.policy.when_busy != "skip":
-            return self._leave(local, Fate.SEND_AGAIN)
+        if sent.routed(local.policy, message):
+            # That says nothing of the next message, so it is not a reason for `check` to give.
+            refusal = "they were sent to a queue other than their actor's"
+        elif refusal := self._refusal(line, data):
+            self._context.refusal, self._refused = refusal, (line, data)
+        if refusal:
+            if refusal not in self._logged:
+                self._logged.add(refusal)
+                logger.warning(lines.REFUSED, refusal)
+            return self._leave(local, stored=False)
         waiting = Waiting(os.urandom(12).hex(), line, sent.place(message), message.message_id, local.due, data)
         shared = _coalescing_keys(local, message) if local.policy.when_busy == "coalesce" else ()
-        self._joiners.append(_Joiner(local, need, waiting, () if refusal else (*shared, WAITING_PREFIX + waiting.id)))
-        self._watcher.weight += 0 if refusal else len(data)
-        return None
+        self._watcher.weight += len(data)
+        return self._joiners.append(_Joiner(local, need.label, waiting, (*shared, WAITING_PREFIX + waiting.id)))
 
     def _refusal(self, line: str, data: bytes) -> str:
         context, watcher, server = self._context, self._watcher, self._context.store.continuity.server
@@ -173,30 +167,63 @@ class Storer:
         """Act on what came of storing a message. False if it must be tried again."""
         local, stored = joiner.local, edit.done and edit.unreadable is None
         if stored and joiner.key:
-            self._receipts.note(joiner.key, joiner.need.label, joiner.waiting)
+            self._receipts.note(joiner.key, joiner.label, joiner.waiting)
             self._watcher.add(edit.keys[0], edit.empty.actor)
         if edit.unreadable is not None:
             self._context.report_unreadable(*edit.unreadable)
+            joiner.keys = tuple(key for key in joiner.keys if key != edit.unreadable[0])
+            if joiner.keys and edit.unreadable[0] != edit.keys[0]:
+                # The line is sound, and only one message's record is not. The others are stored around it.
+                return False
         # One whose write was sent may be in its line, and would run twice if it also went back to the broker.
         in_doubt = bool(joiner.key) and self._context.clock.now() < joiner.waiting.since + MINUTE
         if local is None or not (edit.done or (self._context.outage.lasting() and not in_doubt)):
             return edit.done
-        if stored and joiner in edit.skipped:
-            telemetry.message_skipped(local.actor, joiner.need.label, local.policy.when_busy)
-            self._leave(local, Fate.SKIPPED)
+        if stored and not joiner.key:
+            telemetry.message_skipped(local.actor, joiner.label, "coalesce")
+            self._skip(local)
         else:
-            self._leave(local, Fate.STORED if stored and joiner.key else Fate.SEND_AGAIN)
+            self._leave(local, stored=stored)
         return True
 
-    def _leave(self, local: QueuedPass, fate: Fate) -> None:
-        self._fates.append((local, fate))
+    def _leave(self, local: QueuedPass, *, stored: bool) -> None:
+        """Acknowledge a message, after sending it again if it is not `stored` and its consumer still has it."""
+        assert local.delivery is not None
+        source, message = local.delivery
+        if not stored:
+            self._calls.append(lambda: self._send_again(message) if source.has(message) else None)
+        self._calls.append(partial(source.acknowledge, message))
+        self._leaving.set()
+
+    def _skip(self, local: QueuedPass) -> None:
+        assert local.delivery is not None
+        self._calls.append(partial(local.delivery.source.skip, local.delivery.message))
         self._leaving.set()
 
 
-def busy(store: Store, slots: Iterable[Record], message_id: str, now: int) -> bool:
-    """Whether `when_busy="skip"` may drop this message."""
-    holds = [slot.hold for slot in slots]
-    return all(hold and lines.excuses_a_skip(hold, message_id, now) and not store.absent(hold) for hold in holds)
+def skipped_as_busy(context: Context, refused: Sequence[tuple[QueuedPass, Need]]) -> set[QueuedPass]:
+    """The messages that `when_busy="skip"` drops, because other runs are at work in every slot of their lease."""
+    store, asking = context.store, {local: need for local, need in refused if local.policy.when_busy == "skip"}
+    # A claim looks at only one page of a wide limit's slots, and there may be room in another.
+    slots = {
+        need: {
+            key for first in range(0, need.limit, MOST_SLOTS) for key in context.stored(need).slots(first // MOST_SLOTS)
+        }
+        for need in set(asking.values())
+    }
+    found = dict(store.fetch(key for keys in slots.values() for key in keys))
+    holders = {hold.worker: hold for snapshot in found.values() if (hold := snapshot.record.hold)}
+    dead, now, skipped = {worker for worker, hold in holders.items() if store.absent(hold)}, context.clock.now(), set()
+    for local, need in asking.items():
+        assert local.delivery is not None
+        holds, message_id = (
+            (found.get(key, MISSING).record.hold for key in slots[need]),
+            local.delivery.message.message_id,
+        )
+        if all(hold and hold.worker not in dead and lines.excuses_a_skip(hold, message_id, now) for hold in holds):
+            telemetry.message_skipped(local.actor, need.label, "skip")
+            skipped.add(local)
+    return skipped
 
 
 def _coalescing_keys(local: QueuedPass, message: MessageProxy) -> tuple[str, ...]:
@@ -213,22 +240,20 @@ def _coalescing_keys(local: QueuedPass, message: MessageProxy) -> tuple[str, ...
 
 
 class _Join(Edit):
-    """Adds messages to one line, but for those that their `when_busy` drops."""
+    """Adds messages to one line, but for those that coalesce with a message that is there and has not been taken."""
 
+    #: Whether no worker is running the line or asking for its lease, so that this one should.
     unattended = False
 
     def __init__(self, context: Context, joiners: list[_Joiner]) -> None:
-        self._context, self.joiners, self.skipped = context, joiners, list[_Joiner]()
-        need, line = joiners[0].need, joiners[0].waiting.line
-        actor = lines.lease_and_actor(line)[1]
+        self.joiners, line = joiners, joiners[0].waiting.line
+        lease, actor = lines.lease_and_actor(line)
         policy = sent.policy_of(context.plan, actor)
-        self.empty = Line(need.key, need.label, actor, policy.priority if policy else 0)
-        self._slots = context.stored(need).slots(0) if policy and policy.when_busy == "skip" else []
-        super().__init__([line, *self._slots, *dict.fromkeys(key for joiner in joiners for key in joiner.keys)])
+        self.empty = Line(lease, joiners[0].label, actor, policy.priority if policy else 0)
+        super().__init__([line, *dict.fromkeys(key for joiner in joiners for key in joiner.keys)])
 
     def decide(self, records: list[Record], now: int) -> Sequence[Record]:
-        by_key, added, self.skipped = dict(zip(self.keys, records, strict=True)), [], []
-        store, slots = self._context.store, [by_key[slot] for slot in self._slots]
+        by_key, added = dict(zip(self.keys, records, strict=True)), []
         for joiner in self.joiners:
             there = {key: waiting for key in joiner.keys if (waiting := by_key[key].waiting)}
             joiner.key = next((key for key in there if there[key].id == joiner.waiting.id), "")
@@ -237,9 +262,6 @@ class _Join(Edit):
             if twin := next((key for key in there if by_key[key].hold is None), ""):
                 # Written again, so that this fails if a worker has taken the twin meanwhile.
                 by_key[twin] = replace(by_key[twin])
-                self.skipped.append(joiner)
-            elif joiner.local and slots and busy(store, slots, joiner.waiting.message_id, now):
-                self.skipped.append(joiner)
             elif key := next((key for key in joiner.keys if key not in there), ""):
                 joiner.key, by_key[key] = key, replace(BLANK, waiting=joiner.waiting)
                 added.append(joiner.waiting)
