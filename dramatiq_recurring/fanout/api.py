@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable
 from typing import TypeVar
 
-from .call import Call, Tolerate
 from .outcomes import ItemOutcome
+from .run import Tolerate
 from .tasks import TaskFanOut
 from .threads import Stream, ThreadFanOut
 
@@ -34,7 +34,7 @@ def fan_out(
     Raises:
       FanOutError: Once every item has been tried, if any raised an error that isn't tolerated.
     """
-    return list(ThreadFanOut(Call(fn, items, limit, tolerate, rate, streaming=False)).outcomes())
+    return list(ThreadFanOut(fn, items, limit, tolerate, rate, streaming=False).outcomes())
 
 
 def iter_fan_out(
@@ -49,7 +49,7 @@ def iter_fan_out(
 
     Failed outcomes are yielded too. `FanOutError` comes after the last outcome.
     """
-    return Stream(ThreadFanOut(Call(fn, items, limit, tolerate, rate, streaming=True)))
+    return Stream(ThreadFanOut(fn, items, limit, tolerate, rate, streaming=True))
 
 
 async def async_fan_out(
@@ -61,7 +61,7 @@ async def async_fan_out(
     rate: str | None = None,
 ) -> list[ItemOutcome[T, R]]:
     """Like `fan_out`, with a task on the running event loop for each item."""
-    run = TaskFanOut(Call(fn, items, limit, tolerate, rate, streaming=False))
+    run = TaskFanOut(fn, items, limit, tolerate, rate, streaming=False)
     return [outcome async for outcome in run.outcomes()]
 
 
@@ -74,4 +74,4 @@ def aiter_fan_out(
     rate: str | None = None,
 ) -> AsyncGenerator[ItemOutcome[T, R], None]:
     """Like `iter_fan_out`, with a task on the running event loop for each item."""
-    return TaskFanOut(Call(fn, items, limit, tolerate, rate, streaming=True)).outcomes()
+    return TaskFanOut(fn, items, limit, tolerate, rate, streaming=True).outcomes()

@@ -11,21 +11,24 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sized
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sized
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
 from typing import Any
 
 from dramatiq.middleware import Interrupt
-from opentelemetry.trace import Span
 
-from .call import Call
-from .outcomes import ItemOutcome, Results
+from .outcomes import FanOutError, ItemOutcome
 from .pace import Pacer
 from .scope import DEFAULT_FAN_OUT_LIMIT, Scope, app_contexts, current_scope
 from .slots import SlotRequest, Slots
 from .spans import Spans
 
+Tolerate = type[Exception] | tuple[type[Exception], ...]
+
+#: Errors that a stream keeps for its `FanOutError`, so that a million failures don't fill memory.
+MAX_STREAM_ERRORS = 100
 #: Items read ahead, for each slot of the window.
 LOOK_AHEAD = 16
 #: Seconds. An interrupt can't reach a thread while it waits, and setting `Scope.interrupt` wakes nobody.
@@ -40,18 +43,15 @@ class Stopped(Interrupt):
     """This fan-out was cut short, because the one around it or its message has ended."""
 
 
+@dataclass(slots=True, eq=False, kw_only=True)
 class Job(SlotRequest):
     """One item, from being read to having an outcome."""
 
-    __slots__ = ("index", "item", "outcome", "run", "span")
-
-    def __init__(self, run: FanOut, index: int, item: Any) -> None:
-        super().__init__(run.bound, run.parent)
-        self.run = run
-        self.index = index
-        self.item = item
-        self.span: Span | None = None
-        self.outcome: ItemOutcome[Any, Any] | None = None
+    run: FanOut
+    index: int
+    item: Any
+    value: Any = None
+    outcome: ItemOutcome[Any, Any] | None = None
 
 
 current_job: ContextVar[Job | None] = ContextVar("dramatiq_recurring.fan_out.job", default=None)
@@ -84,9 +84,13 @@ class FanOut(ABC):
     #: The event loop that runs the items, if one does.
     loop: asyncio.AbstractEventLoop | None = None
 
-    def __init__(self, call: Call) -> None:
-        self.call = call
-        self.pace = None if call.rate is None else Pacer(call.rate)
+    def __init__(
+        self, fn: Callable[[Any], Any], items: Any, limit: int | None, tolerate: Tolerate, rate: object, streaming: bool
+    ) -> None:
+        """With `streaming`, outcomes are handed over one by one, rather than kept for a list."""
+        _check(fn, limit, tolerate)
+        self.fn, self.items, self.tolerate, self.streaming = fn, items, tolerate, streaming
+        self.pace = None if rate is None else Pacer(rate)
         self.context = copy_context()
         self.app_context = app_contexts()
 
@@ -100,7 +104,7 @@ class FanOut(ABC):
             self.parent = None
 
         usual = self.shared.cap or DEFAULT_FAN_OUT_LIMIT
-        asked = usual if call.limit is None else call.limit
+        asked = limit or usual
         #: An item starts only while the scope has fewer than `bound` in flight, and this call fewer than `window`.
         self.bound: int = self.shared.cap or max(asked, usual if self.parent is None else self.parent.bound)
         self.window = min(asked, self.bound)
@@ -113,8 +117,11 @@ class FanOut(ABC):
         self.read = 0
         self.exhausted = False
         self.untaken: deque[Job] = deque()
-        self.results = Results(call)
-        # Guards the counts in `results`, which only the items' side writes.
+        #: What a `FanOutError` would carry, kept as the caller takes each outcome.
+        self.kept: list[ItemOutcome[Any, Any]] = []
+        self.errors: list[Exception] = []
+        self.counts = {"items": 0, "succeeded": 0, "tolerated": 0, "failed": 0}
+        # Guards `counts`, which only the items' side writes.
         self.lock = threading.Lock()
 
     @abstractmethod
@@ -145,20 +152,20 @@ class FanOut(ABC):
         self.context.run(self.spans.begin, None if outer is None else outer.spans)
         self.raise_if_halted()
         if outer is None and (self.shared.reporter is None or self.shared.reporter.halted()):
-            self.total = len(self.call.items) if isinstance(self.call.items, Sized) else None
+            self.total = len(self.items) if isinstance(self.items, Sized) else None
             self.shared.reporter = self
             self.scope.progress = (0, self.total)
 
     def wants_input(self) -> bool:
         # A list keeps every outcome anyway, so finished items behind a slow one needn't count.
-        ahead = len(self.untaken) if self.call.streaming else self.read - self.results.done
+        ahead = len(self.untaken) if self.streaming else self.read - self.counts["items"]
         return not self.exhausted and ahead < self.window * LOOK_AHEAD
 
     def submit(self, item: Any) -> None:
         if item is END:
             self.exhausted = True
             return
-        job = Job(self, self.read, item)
+        job = Job(self.bound, self.parent, run=self, index=self.read, item=item)
         self.read += 1
         self.untaken.append(job)
         self.enqueue(job)
@@ -169,8 +176,19 @@ class FanOut(ABC):
         if not self.untaken or (outcome := self.untaken[0].outcome) is None:
             return None
         self.untaken.popleft()
-        self.results.keep(outcome)
+        if not self.streaming:
+            self.kept.append(outcome)
+        room = not self.streaming or len(self.errors) < MAX_STREAM_ERRORS
+        if room and outcome.error is not None and not isinstance(outcome.error, self.tolerate):
+            self.errors.append(outcome.error)
         return outcome
+
+    def raise_if_failed(self) -> None:
+        if self.errors:
+            message = f"{self.counts['failed']} of {self.read} items failed, the first with {self.errors[0]!r}"
+            error = FanOutError(message, self.errors)
+            error.outcomes = self.kept
+            raise error
 
     def unfinished(self) -> bool:
         return not self.exhausted or bool(self.untaken)
@@ -183,25 +201,40 @@ class FanOut(ABC):
 
     # The items' side
 
-    def enter(self, job: Job) -> None:
-        """Call in the item's own copy of the context."""
-        current_job.set(job)
-        if self.spans.recording:
-            job.span = self.spans.begin_item(job.index)
+    def waits(self, job: Job, wake: Callable[[], None]) -> Iterator[float]:
+        """Yield seconds to wait, or until `wake` is called. When this ends, the job may start unless it is halted.
 
-    def leave(self, job: Job, value: Any, error: BaseException | None) -> None:
-        tolerated = error is not None and isinstance(error, self.call.tolerate)
+        With a rate, one job at a time comes here, waits for its time and only then asks for a slot. So items start in
+        order, and those that are waiting keep no slot from other fan-outs.
+        """
+        while self.pace is not None and (delay := self.pace.delay(time.monotonic())) > 0 and not self.halted():
+            yield min(delay, POLL)
+        self.shared.slots.request(job, wake)
+        while not job.held and not self.halted():
+            yield POLL
+
+    @contextmanager
+    def running(self, job: Job) -> Iterator[None]:
+        """Make the job's outcome from its `value` or from the block's error. Use it in the item's own context."""
+        current_job.set(job)
+        span, error = self.spans.begin_item(job.index), None
+        try:
+            with self.app_context():
+                yield
+        except BaseException as raised:
+            error = raised
+        tolerated = isinstance(error, self.tolerate)
         if error is None or isinstance(error, Exception):
             with self.lock:
-                self.results.count(error, tolerated)
+                self.counts["items"] += 1
+                self.counts["succeeded" if error is None else "tolerated" if tolerated else "failed"] += 1
                 if self.shared.reporter is self:
-                    self.scope.progress = (self.results.done, self.total)
-            job.outcome = ItemOutcome(job.item, value, error)
+                    self.scope.progress = (self.counts["items"], self.total)
+            job.outcome = ItemOutcome(job.item, job.value if error is None else None, error)
         else:
             # LeaseLost, SystemExit and their kin are about the whole pass.
             self.halt(error)
-        if job.span is not None:
-            self.spans.end_item(job.span, error, tolerated)
+        self.spans.end_item(span, error, tolerated)
 
     # Stopping, from any thread
 
@@ -243,15 +276,23 @@ class FanOut(ABC):
         """Call once no item is running."""
         for child in self.children.copy():
             child.finish()
-        self.spans.end(
-            None if isinstance(self.reason, Stopped | GeneratorExit) else self.reason,
-            limit=self.window,
-            cut_short=self.unfinished(),
-            **self.results.counts(),
-        )
+        error = None if isinstance(self.reason, Stopped | GeneratorExit) else self.reason
+        self.spans.end(error, limit=self.window, cut_short=self.unfinished(), **self.counts)
         self.shared.runs.discard(self)
         if self.parent is not None:
             self.parent.run.children.discard(self)
+
+
+def _check(fn: object, limit: object, tolerate: object) -> None:
+    if not callable(fn):
+        raise TypeError(f"fn={fn!r} is not callable. The function comes first, then the items.")
+    if isinstance(limit, bool) or not isinstance(limit, int | None):
+        raise TypeError(f"limit={limit!r} must be a whole number, or None for the actor's fan_out_limit.")
+    if limit is not None and limit < 1:
+        raise ValueError(f"limit={limit!r} must be at least 1.")
+    for kind in tolerate if isinstance(tolerate, tuple) else (tolerate,):
+        if not (isinstance(kind, type) and issubclass(kind, Exception)):
+            raise TypeError(f"tolerate={tolerate!r} must be a subclass of Exception, or a tuple of them.")
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:

@@ -10,19 +10,18 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 
 
+@dataclass(slots=True, eq=False)
 class SlotRequest:
     """One item's request for a slot, and then its hold on it."""
 
-    __slots__ = ("borrower", "bound", "held", "lender", "parent")
-
-    def __init__(self, bound: int, parent: SlotRequest | None) -> None:
-        self.bound = bound
-        self.parent = parent
-        self.held = False
-        self.lender: SlotRequest | None = None
-        self.borrower: SlotRequest | None = None
+    bound: int
+    parent: SlotRequest | None
+    held: bool = False
+    lender: SlotRequest | None = None
+    borrower: SlotRequest | None = None
 
 
 class Slots:

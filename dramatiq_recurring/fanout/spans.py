@@ -22,7 +22,6 @@ class Spans:
     def __init__(self) -> None:
         self._span: Span = trace.INVALID_SPAN
         self._allowance: Iterator[int] = iter(range(MAX_SPANS))
-        self.recording = False
 
     def begin(self, outer: Spans | None) -> None:
         if outer is not None:
@@ -30,17 +29,15 @@ class Spans:
             if next(self._allowance, None) is None:
                 return
         self._span = _enter("fan_out", {})
-        self.recording = self._span.is_recording()
 
-    def begin_item(self, index: int) -> Span | None:
-        if next(self._allowance, None) is None:
-            self.recording = False
-            return None
+    def begin_item(self, index: int) -> Span:
+        if not self._span.is_recording() or next(self._allowance, None) is None:
+            return trace.INVALID_SPAN
         # Only the position: an item may be large, or private.
         return _enter("fan_out.item", {PREFIX + "index": index})
 
     def end_item(self, span: Span, error: BaseException | None, tolerated: bool) -> None:
-        if error is not None:
+        if error is not None and span.is_recording():
             span.set_attributes({"error.type": error_type(error), PREFIX + "item_tolerated": tolerated})
             if not tolerated:
                 span.record_exception(error)

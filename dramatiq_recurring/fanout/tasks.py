@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Callable
 from contextlib import suppress
 from typing import Any
 
-from .call import Call
 from .outcomes import ItemOutcome
 from .run import DRAIN_POLL, END, POLL, FanOut, Job, running_loop
 
@@ -17,33 +17,29 @@ from .run import DRAIN_POLL, END, POLL, FanOut, Job, running_loop
 class TaskFanOut(FanOut):
     loop: asyncio.AbstractEventLoop
 
-    def __init__(self, call: Call) -> None:
-        super().__init__(call)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self._jobs: deque[Job] = deque()
-        #: The job that has asked for a slot and has no task yet.
-        self._next: Job | None = None
         self._tasks: dict[asyncio.Task[None], Job] = {}
-        self._waiter: asyncio.Future[None] | None = None
         self._cancelled = False
-        #: With a rate, set while the next job waits for its time, or for the one before it to begin.
-        self._held_back = False
-        self._timer: asyncio.TimerHandle | None = None
+        #: The caller waits for `_changed`. The one task that has the `_turn` waits for `_granted`, and so for a slot.
+        self._changed, self._granted, self._turn = asyncio.Event(), asyncio.Event(), asyncio.Lock()
 
     async def outcomes(self) -> AsyncGenerator[ItemOutcome[Any, Any], None]:
         self.loop = asyncio.get_running_loop()
         reason = None
         try:
             self.begin()
-            is_async = isinstance(self.call.items, AsyncIterable)
-            items: Any = aiter(self.call.items) if is_async else iter(self.call.items)
+            is_async = isinstance(self.items, AsyncIterable)
+            items: Any = aiter(self.items) if is_async else iter(self.items)
             while self.unfinished():
                 if self.wants_input():
                     self.submit(await anext(items, END) if is_async else next(items, END))
                 if (outcome := self.take()) is not None:
                     yield outcome
                 elif self.untaken and not self.wants_input():
-                    await self._wait(POLL)
-            self.results.raise_if_failed()
+                    await self._wait(self._changed, POLL)
+            self.raise_if_failed()
         except BaseException as error:
             reason = error
             raise
@@ -75,7 +71,7 @@ class TaskFanOut(FanOut):
         cancelled = None
         while self.busy():
             try:
-                await self._wait(POLL if self._tasks else DRAIN_POLL)
+                await self._wait(self._changed, POLL if self._tasks else DRAIN_POLL)
             except asyncio.CancelledError as error:
                 cancelled = error
         self.finish()
@@ -83,49 +79,25 @@ class TaskFanOut(FanOut):
             raise cancelled
 
     def _start_tasks(self) -> None:
-        while len(self._tasks) < self.window and not self.halted():
-            if self._next is None:
-                if not self._jobs or self._must_wait():
-                    return
-                self._next = self._jobs.popleft()
-                self.shared.slots.request(self._next, self._granted)
-            if not self._next.held:
-                return
-            job, self._next = self._next, None
+        while self._jobs and len(self._tasks) < self.window and not self.halted():
+            job = self._jobs.popleft()
             task = self.loop.create_task(self._call(job), context=self.context.copy())
             self._tasks[task] = job
-            self._held_back = self.pace is not None
             # Not a `finally` in the coroutine, which a task cancelled before its first step never enters.
             task.add_done_callback(self._ended)
 
-    def _must_wait(self) -> bool:
-        if self.pace is not None and not self._held_back and (delay := self.pace.delay(self.loop.time())) > 0:
-            self._held_back = True
-            self._timer = self.loop.call_later(delay, self._go_on)
-        return self._held_back
-
-    def _go_on(self) -> None:
-        self._held_back = False
-        self._start_tasks()
-
     async def _call(self, job: Job) -> None:
-        if self.halted():
-            return
-        self.enter(job)
-        if self.pace is not None:
-            # Counted from here and not from the task's creation, or a loop that was blocked would start a burst.
-            self.pace.start(self.loop.time())
-            self.loop.call_soon(self._go_on)
-        try:
-            with self.app_context():
-                if inspect.isawaitable(value := self.call.fn(job.item)):
-                    value = await value
+        async with self._turn:
+            for seconds in self.waits(job, lambda: self._call_on_loop(self._granted.set)):
+                await self._wait(self._granted, seconds)
+            if self.pace is not None:
+                self.pace.start(time.monotonic())
+        if not self.halted():
+            with self.running(job):
+                if inspect.isawaitable(awaitable := self.fn(job.item)):
+                    job.value = await awaitable
                 else:
-                    self.halt(TypeError(f"fn={self.call.fn!r} is not async. Use fan_out or iter_fan_out."))
-        except BaseException as error:
-            self.leave(job, None, error)
-        else:
-            self.leave(job, value, None)
+                    self.halt(TypeError(f"fn={self.fn!r} is not async. Use fan_out or iter_fan_out."))
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         job = self._tasks.pop(task)
@@ -133,35 +105,24 @@ class TaskFanOut(FanOut):
             self.halt(asyncio.CancelledError() if task.cancelled() else task.exception())
         self.shared.slots.release(job)
         self._start_tasks()
-        self._wake()
+        self._changed.set()
 
     def _cancel_tasks(self) -> None:
         # Only once: a second cancellation would cut short the items' own clean-up.
         if not self._cancelled:
             self._cancelled = True
-            if self._timer is not None:
-                self._timer.cancel()
-            if self._next is not None:
-                self.shared.slots.release(self._next)
             for task in self._tasks:
                 task.cancel()
-            self._wake()
-
-    def _granted(self) -> None:
-        self._call_on_loop(self._start_tasks)
+            self._changed.set()
 
     def _call_on_loop(self, callback: Callable[[], None]) -> None:
         with suppress(RuntimeError):  # The loop is closed.
             self.loop.call_soon_threadsafe(callback)
 
-    async def _wait(self, seconds: float) -> None:
-        self._waiter = self.loop.create_future()
-        timer = self.loop.call_later(seconds, self._wake)
+    async def _wait(self, event: asyncio.Event, seconds: float) -> None:
+        timer = self.loop.call_later(seconds, event.set)
         try:
-            await self._waiter
+            await event.wait()
         finally:
             timer.cancel()
-
-    def _wake(self) -> None:
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
+            event.clear()

@@ -9,10 +9,10 @@ import sys
 import threading
 import time
 from collections.abc import Generator, Iterator
+from contextlib import nullcontext
 from types import CoroutineType
 from typing import Any, TypeVar
 
-from .call import Call
 from .outcomes import ItemOutcome
 from .run import DRAIN_POLL, END, POLL, FanOut, Job, running_loop
 from .scope import close_thread_connections
@@ -38,9 +38,9 @@ class Bell:
 
 
 class ThreadFanOut(FanOut):
-    def __init__(self, call: Call) -> None:
-        super().__init__(call)
-        if inspect.iscoroutinefunction(call.fn):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if inspect.iscoroutinefunction(self.fn):
             raise self._is_async()
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._bell = Bell()
@@ -48,10 +48,7 @@ class ThreadFanOut(FanOut):
         self._threads = 1
         self._running = 0
         self._dropped = False
-        # With a rate, one thread at a time takes a job, waits for its time and only then asks for a slot. So items
-        # start in order, and those that are waiting keep no slot from other fan-outs.
-        self._turn = threading.Lock()
-        self._has_turn: int | None = None
+        self._turn = threading.Lock() if self.pace else nullcontext()
 
     def outcomes(self) -> Generator[ItemOutcome[Any, Any], None, None]:
         caller = threading.get_ident()
@@ -59,7 +56,7 @@ class ThreadFanOut(FanOut):
         try:
             self._refuse_to_block_the_loop()
             self.begin()
-            items = iter(self.call.items)
+            items = iter(self.items)
             while self.unfinished():
                 # One in and one out by turns, so that slow input doesn't hold back outcomes that are ready.
                 if self.wants_input():
@@ -68,7 +65,7 @@ class ThreadFanOut(FanOut):
                     yield outcome
                 elif self.untaken and not self.wants_input():
                     self._bell.wait(POLL)
-            self.results.raise_if_failed()
+            self.raise_if_failed()
         except GeneratorExit:
             # Python discards whatever is raised while it finalises a generator, so waiting here could swallow a time
             # limit. Where the middleware will wait instead, leave it to that. The collector, too, must not wait: it
@@ -129,21 +126,11 @@ class ThreadFanOut(FanOut):
         self._live.add(threading.get_ident())
         granted = Bell()
         try:
-            while (job := self._next_job()) is not None and not self.halted():
-                try:
-                    self.shared.slots.request(job, granted.ring)
-                    while not job.held and not self.halted():
-                        granted.wait(POLL)
-                    if job.held:
-                        self._run(job)
-                finally:
-                    self._end_turn()
-                    self.shared.slots.release(job)
+            while self._run_next(granted):
                 self._bell.ring()
         except BaseException as error:
             self.halt(error)
         finally:
-            self._end_turn()
             self._jobs.put(None)  # For the next idle thread.
             try:
                 close_thread_connections()
@@ -153,53 +140,46 @@ class ThreadFanOut(FanOut):
                 if self._dropped and not self.busy():
                     self.finish()
 
-    def _next_job(self) -> Job | None:
-        if self.pace is None:
-            return self._jobs.get()
-        self._turn.acquire()
-        self._has_turn = threading.get_ident()
-        job = self._jobs.get()
-        while job is not None and (delay := self.pace.delay(time.monotonic())) > 0 and not self.halted():
-            time.sleep(min(delay, POLL))
-        return job
+    def _run_next(self, granted: Bell) -> bool:
+        """Wait for a job and run it. Gives False once the fan-out is halted."""
+        job = None
+        try:
+            with self._turn:
+                if (job := self._jobs.get()) is None:
+                    return False
+                for seconds in self.waits(job, granted.ring):
+                    granted.wait(seconds)
+                if self.halted():
+                    return False
+                self._count_running(+1)
+                if self.pace is not None:
+                    self.pace.start(time.monotonic())
+            self.context.copy().run(self._call, job)
+            self._count_running(-1)
+            return True
+        finally:
+            if job is not None:
+                self.shared.slots.release(job)
 
-    def _end_turn(self) -> None:
-        if self._has_turn == threading.get_ident():
-            self._has_turn = None
-            self._turn.release()
-
-    def _run(self, job: Job) -> None:
+    def _count_running(self, change: int) -> None:
         # One spare thread at most, so that a call which gets few slots starts few threads.
         with self.lock:
-            self._running += 1
+            self._running += change
             grow = self._running == self._threads < self.window
             self._threads += grow
         if grow:
             self._add_thread()
-        self.context.copy().run(self._call, job)
-        with self.lock:
-            self._running -= 1
 
     def _call(self, job: Job) -> None:
-        if self.halted():
-            return
-        self.enter(job)
-        if self.pace is not None:
-            self.pace.start(time.monotonic())
-            self._end_turn()
-        try:
-            with self.app_context():
-                value = self.call.fn(job.item)
-        except BaseException as error:
-            self.leave(job, None, error)
-        else:
-            if isinstance(value, CoroutineType):
-                value.close()
-                self.halt(self._is_async())
-            self.leave(job, value, None)
+        if not self.halted():
+            with self.running(job):
+                job.value = self.fn(job.item)
+                if isinstance(job.value, CoroutineType):
+                    job.value.close()
+                    self.halt(self._is_async())
 
     def _is_async(self) -> TypeError:
-        return TypeError(f"fn={self.call.fn!r} is async. Use async_fan_out or aiter_fan_out.")
+        return TypeError(f"fn={self.fn!r} is async. Use async_fan_out or aiter_fan_out.")
 
     def _refuse_to_block_the_loop(self) -> None:
         loop = running_loop()
