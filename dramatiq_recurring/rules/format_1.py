@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -24,15 +24,18 @@ from .chain_records import (
     Order,
     Outcome,
     Spec,
+    Step,
     StepState,
 )
 from .fleet_records import Listing
+from .frozen import Frozen
 from .kinds import DECLARED, KINDS, ONE_OFFS, OVERRIDES, RECURRING
 from .records import Hold, Record
 from .terms import Terms, jitter, layered, terms
 from .units import MILLISECOND, NEVER
 
 Json = dict[str, Any]
+_T = TypeVar("_T", bound=Frozen)
 #: A cursor, and the run of format 1 that it may have begun.
 _Made = tuple[Cursor, Json | None]
 
@@ -42,6 +45,7 @@ OBSOLETE_KEYS = ("backfills", "census")
 RESTING = "resting"
 #: Why a record can't be written while a worker of that format holds it, which that worker could then not read.
 HELD = "a worker of the previous release is running its pass"
+_TERMS = frozenset(Terms.__struct_fields__)
 #: Format 1 switched a chain off by pausing it with this reason.
 _SWITCHED_OFF = "enabled = false in the jobs file"
 
@@ -50,19 +54,19 @@ def record(stored: Json) -> Record:
     old, carrier = stored.pop("chain", None), (stored.get("manifest") or {}).get("chains", {}).get("orders", "")
     # An override and a backfill were kept in a false manifest. A true one has digests for values.
     orders = json.loads(stored.pop("manifest")["chains"]["orders"]) if carrier.startswith("{") else {}
-    opened = msgspec.convert(stored, Record)
+    opened = _convert(stored, Record)
     return opened if old is None else _with_chain(opened, old, orders, stored.get("paused_at", 0))
 
 
 def entry(stored: Json) -> Entry:
     """A backfill's pass was stored as a trigger's, with a flag."""
-    return msgspec.convert(stored | {"cause": Cause.BACKFILL} if stored.get("backfill") else stored, Entry)
+    return _convert(stored | {"cause": Cause.BACKFILL} if stored.get("backfill") else stored, Entry)
 
 
 def history(stored: Any) -> list[Entry | ActionEntry]:
     """What one slot holds. That of a renamed chain's old history has a list."""
     items = stored if isinstance(stored, list) else [stored]
-    return [msgspec.convert(item, ActionEntry) if "action" in item else entry(item) for item in items]
+    return [_convert(item, ActionEntry) if "action" in item else entry(item) for item in items]
 
 
 def held(old: Record, new: Record, now: int) -> bool:
@@ -72,9 +76,8 @@ def held(old: Record, new: Record, now: int) -> bool:
 
 def separate(chain: Chain, listing: Listing) -> Chain:
     """Format 1 copied its actor's terms into a run-time chain. Those that equal the actor's are taken as inherited."""
-    own, actors = json.loads(chain.spec.options or "{}"), layered("", listing.options)
-    own = {"catch_up": "once"} | own
-    actors = {"catch_up": "once"} | actors
+    own = {"catch_up": "once"} | json.loads(chain.spec.options or "{}")
+    actors = {"catch_up": "once"} | layered("", listing.options)
     kept = {name: value for name, value in own.items() if name not in _TERMS or actors.get(name) != value}
     # Its cursors already fit the terms that it had. With those as what it last inherited, any change is followed.
     had = json.dumps([own, {}])
@@ -82,7 +85,9 @@ def separate(chain: Chain, listing: Listing) -> Chain:
     return replace(chain, intent=replace(chain.intent, spec=spec, inherited=had))
 
 
-_TERMS = frozenset(Terms.__struct_fields__)
+def _convert(stored: Json, kind: type[_T]) -> _T:
+    """Leaves out the fields that the present format lacks."""
+    return msgspec.convert({name: stored[name] for name in stored.keys() & kind.__struct_fields__}, kind)
 
 
 def _with_chain(opened: Record, old: Json, orders: Json, paused_at: int) -> Record:
@@ -111,12 +116,13 @@ def _chain(old: Json, override: Json | None, paused_at: int, token: int) -> Chai
     spec = old["spec"] | ({"schedule": override["declared"]} if override else {})
     options = json.loads(spec.get("options") or "{}") | {name: spec[name] for name in _TERMS & spec.keys()}
     spec["options"] = json.dumps(options, sort_keys=True) if options else ""
+    spec["steps"] = [_convert(step, Step) for step in spec["steps"]]
     order = Order(override["schedule"], override["at"], override["by"]) if override else Order()
     pause = Order(None if paused == _SWITCHED_OFF else paused, paused_at or (0 if paused is None else since))
     marks = msgspec.convert(old.get("marks", {}), dict[str, StepState])
     chain = Chain(
         old["name"],
-        Intent(msgspec.convert(spec, Spec), since, override=order, pause=pause),
+        Intent(_convert(spec, Spec), since, override=order, pause=pause),
         min(since, token or since),
         since,
         # A step that is owed an occurrence whose pass it had, rather than missed, has failed.
@@ -192,7 +198,7 @@ def _of_trigger(run: Json, late: int) -> Cursor:
 
 
 def _of_backfill(order: Json, pause: Order, late: int) -> Cursor:
-    run, steady, tally = order["run"], grid.cadence(order["schedule"]), msgspec.convert(order, Backfill)
+    run, steady, tally = order["run"], grid.cadence(order["schedule"]), _convert(order, Backfill)
     # A pause holds up the cursors that are older than itself.
     id = order["at"]
     if pause.text is not None:

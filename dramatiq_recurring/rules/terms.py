@@ -16,7 +16,7 @@ from .units import NEVER
 CatchUp = Literal["once", "skip", "all"]
 
 
-class Terms(Frozen, frozen=True):
+class Terms(Frozen, frozen=True, forbid_unknown_fields=False):
     catch_up: CatchUp = "once"
     jitter: int = 0
     stale_after: int | None = None

@@ -17,7 +17,7 @@ from ...rules.waits import Waits
 _numbers = itertools.count(1)
 
 
-class Wakeup(Frozen, frozen=True):
+class Wakeup(Frozen, frozen=True, forbid_unknown_fields=False):
     """What a successor carries. The backend decides whether anything is due, so any copy is harmless."""
 
     v: int
