@@ -18,7 +18,6 @@ from ..backends.clock import Clock
 from ..backends.store import Store
 from ..declaring import environment
 from ..middleware import Recurring, get_recurring
-from ..operations import previews
 from ..operations.control import Control
 from ..schedules import parse_zone
 from .failures import Failure, one_line
@@ -56,7 +55,7 @@ class Target:
         """Where times are read and shown: in the zone given, or else the chain's own, the app's or UTC."""
         if not given and chain is not None:
             given = self.control.detail(chain).zone
-        return parse_zone(given or (previews.app_zone(self.app)))
+        return parse_zone(given or (self.app.timezone if self.app else "UTC"))
 
     def no_chains(self) -> str:
         namespace = self.control.store.backend.namespace

@@ -6,14 +6,14 @@ import getpass
 import os
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
 
 from msgspec.structs import replace
 
-from ..backends.store import BATCH, NONSENSE, Apply
+from ..backends.store import NONSENSE
 from ..declaring import directory
 from ..declaring.declarations import ActorLike, actor_name
 from ..declaring.options import Duration, ScheduleLike
@@ -25,13 +25,12 @@ from ..rules.terms import terms
 from ..rules.units import to_datetime
 from ..schedules import as_schedule, parse_duration
 from ..status import BackfillPlan, ChainStatus, Triggered, TriggerResult
-from . import describing, leases, names, occurrences, overview
-from .names import Match
+from . import describing, leases, names, occurrences
 from .reports import Reports
 
 REASON_LIMIT = 1000
 BY_LIMIT = 200
-#: Triggers wait in the chain's record, which every pass rewrites.
+#: The most triggers that may wait for one chain. They are kept in its record, which every pass rewrites.
 TRIGGER_LIMIT = 100
 #: Seconds between looks at a triggered run.
 _POLL = 0.1
@@ -92,7 +91,7 @@ class Control(Reports):
             return chain
 
         detail = " at ".join(filter(None, [step, occurrences.written(chain, sum(past)) if past else None]))
-        self._act_on(found, rule, "trigger", by, detail)
+        self._act([chain.name], rule, "trigger", by, detail)
         return asked[-1]
 
     def wait(self, triggered: Triggered, timeout: Duration | None = None) -> TriggerResult:
@@ -124,9 +123,8 @@ class Control(Reports):
         if not _enabled(chain):
             raise _switched_off(chain.name)
         detail = f"{occurrences.written(chain, first)} up to {occurrences.written(chain, last)}"
-        if cursors.of_kinds(chain, Kind.BACKFILL) or not (
-            dry_run or self._act_on(found, partial(actions.backfill, planned), "backfill", by, detail)
-        ):
+        begin = partial(self._act, [chain.name], partial(actions.backfill, planned), "backfill", by, detail)
+        if cursors.of_kinds(chain, Kind.BACKFILL) or not (dry_run or begin()):
             raise ValueError(f"{chain.name!r} has a backfill in progress. Wait for it, or cancel it.")
         passes = len(times) * len(planned.steps or chain.spec.steps)
         return BackfillPlan(chain.name, tuple(map(to_datetime, times)), passes)
@@ -134,7 +132,7 @@ class Control(Reports):
     def cancel_backfill(self, name: ActorLike, *, by: str | None = None) -> bool:
         """Start no more of a backfill's passes. A running one finishes. Gives whether there was one in progress."""
         found = names.find(self.store, name)
-        return self._act_on(found, partial(actions.cancel_backfill, found.step), "cancel backfill", by)
+        return self._act([found.chain.name], partial(actions.cancel_backfill, found.step), "cancel backfill", by)
 
     def reschedule(
         self, name: ActorLike, schedule: ScheduleLike | None, *, timezone: str | None = None, by: str | None = None
@@ -143,15 +141,13 @@ class Control(Reports):
 
         A schedule that names no zone takes `timezone`, or else the zone of the chain's declared schedule.
         """
-        found, text, who = names.whole(self.store, name), None, _who(by)
-        chain = found.chain
+        chain, text, who = names.whole(self.store, name).chain, None, _who(by)
         if schedule is not None:
-            text = str(as_schedule(schedule, timezone or grid.zone(chain.spec.schedule) or self._timezone))
+            text = str(as_schedule(schedule, timezone or grid.zone(chain.spec.schedule) or self.timezone))
             if not actions.has_future(chain, text, self.store.clock.now()):
                 raise ValueError(f"{text!r} leaves {chain.name!r} no occurrence to come. To stop a chain, pause it.")
-        self._act_on(
-            found, partial(actions.reschedule, text, who), "reschedule" if text else "end override", who, text or ""
-        )
+        action = "reschedule" if text else "end override"
+        self._act([chain.name], partial(actions.reschedule, text, who), action, who, text or "")
         return self.detail(chain.name, exact=True).status
 
     def cancel(self, name: ActorLike, *, token: int | None = None, by: str | None = None) -> bool:
@@ -161,7 +157,7 @@ class Control(Reports):
         """
         found, who, cancelled = names.find(self.store, name), _who(by), False
 
-        def rule(record: Record, now: int) -> Record:
+        def rule(_: str, record: Record, now: int) -> Record:
             nonlocal cancelled
             hold, chain = record.hold, record.chain
             meant = hold and found.step in (None, self.store.names.actor(hold.step)) and token in (None, record.token)
@@ -170,7 +166,7 @@ class Control(Reports):
                 return record
             return replace(record, hold=replace(hold, cancelled=True), chain=actions.noted(chain, "cancel", who, now))
 
-        self._apply([found.chain.name], rule)
+        self._edit([found.chain.name], rule)
         return cancelled
 
     def remove(self, name: ActorLike, *, force: bool = False) -> None:
@@ -185,14 +181,14 @@ class Control(Reports):
                 raise BackendError(f"The record of {name!r} changed while it was being removed. Try again.")
             return
         chain = names.whole(self.store, name).chain
-        declarations = overview.declarations(self.store)
+        declarations = describing.declarations(self.store)
         if not (force or chain.spec.run_time or declarations.orphaned(chain)):
             who = "A live worker declares" if declarations.live else "No worker is alive to say that the code lacks"
             raise ValueError(
                 f"{who} {name!r}, so it could be made again without its pause and state. Pause it, or change the code"
                 " first, or force its removal."
             )
-        self._apply([chain.name], lambda record, now: replace(record, chain=None) if record.chain else record)
+        self._edit([chain.name], lambda _, record, now: replace(record, chain=None) if record.chain else record)
 
     def release(self, name: str) -> None:
         """Free an old name for something new. Code from before the rename then no longer finds its chains."""
@@ -202,49 +198,43 @@ class Control(Reports):
 
     def drop_waiting(self, lease: str) -> int:
         """Delete the messages that wait for a lease, and give how many. Running ones and chains' passes go on."""
-        return leases.drop(self.store, self._lease(lease))
+        return leases.drop(self.store, lease)
 
     @property
-    def _timezone(self) -> str:
+    def timezone(self) -> str:
+        """The zone of schedules that name none."""
         return "UTC"
 
     def _select(self, pattern: ActorLike) -> dict[str, bool]:
-        """The names that match, in order, and whether each is enabled. Their records might not fit in memory."""
+        """The names that match, in order, and whether each is enabled. Whole records might not fit in memory."""
         selected = {chain.name: _enabled(chain) for _, chain, _ in names.select(self.store, pattern)}
         if not selected:
             raise ChainNotFound(f"No chain's name matches {pattern!r}.")
         return dict(sorted(selected.items()))
 
-    def _act_on(self, found: Match, rule: Rule, action: str, by: str | None, detail: str = "") -> bool:
-        """Gives whether that changed the chain."""
-        changed = self._act([found.chain.name], rule, action, by, detail)
-        if not changed:
-            raise ChainNotFound(f"{found.chain.name!r} has just been removed.")
-        return changed[found.chain.name]
-
-    def _act(
-        self, selected: Sequence[str], rule: Rule, action: str, by: str | None, detail: str = ""
-    ) -> dict[str, bool]:
-        """Apply a rule to each chain, and note it where it made a difference. Gives, by name, whether it did."""
+    def _act(self, selected: Iterable[str], rule: Rule, action: str, by: str | None, detail: str = "") -> bool:
+        """Apply a rule to each chain, and note it where it made a difference. Gives whether it made any."""
         who, changed = _who(by), {}
 
-        def act(record: Record, now: int) -> Record:
-            if (before := record.chain) is None:
-                return record
-            after = rule(record, before, now)
-            changed[before.name] = after is not before
-            return record if after is before else replace(record, chain=actions.noted(after, action, who, now, detail))
+        def act(name: str, record: Record, now: int) -> Record:
+            after = record.chain and rule(record, record.chain, now)
+            changed[name] = after is not record.chain
+            if after and changed[name]:
+                return replace(record, chain=actions.noted(after, action, who, now, detail))
+            return record
 
-        pages = (self._apply(selected[first : first + BATCH], act) for first in range(0, len(selected), BATCH))
-        return {chain.name: changed[chain.name] for page in pages for record in page if (chain := record.chain)}
+        if not self._edit(selected, act):
+            raise ChainNotFound(f"{min(changed)!r} has just been removed.")
+        return any(changed.values())
 
-    def _apply(self, selected: Sequence[str], rule: Callable[[Record, int], Record]) -> list[Record]:
-        edits = [Apply(self.store.names.key(name), rule) for name in selected]
-        self.store.insist(edits)
-        for name, edit in zip(selected, edits, strict=True):
-            if edit.unreadable is not None:
-                raise names.unwritten(name, edit.unreadable[1])
-        return [edit.seen[0].record for edit in edits if edit.seen]
+    def _edit(self, selected: Iterable[str], rule: Callable[[str, Record, int], Record]) -> bool:
+        """Gives whether any of these chains exists afterwards."""
+        exists = False
+        for _, record, error in names.edit(self.store, selected, rule):
+            if error:
+                raise error
+            exists |= record.chain is not None
+        return exists
 
 
 def _unreached(chain: Chain, step: str | None, passes: list[Entry]) -> tuple[str, ...]:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import lru_cache
 from itertools import islice
 
+from ..backends.findings import read_manifests
+from ..backends.store import NONSENSE, Snapshot, Store
 from ..declaring import options, payloads
-from ..rules import chains, cursors, grid, health, outcomes
+from ..rules import chains, cursors, fleet, grid, health, outcomes
 from ..rules.chain_records import BADLY, ActionEntry, Cause, Chain, Entry, Kind, Outcome
-from ..rules.fleet import LIVE_FOR
 from ..rules.fleet_records import Process
 from ..rules.health import Problem
 from ..rules.leases import LONGEST, term
-from ..rules.names import Names
 from ..rules.records import Record
 from ..rules.terms import layered, terms
 from ..rules.units import DAY, NEVER, to_datetime, to_timedelta
@@ -30,8 +30,7 @@ from ..status import (
     State,
     WorkerStatus,
 )
-from . import names, occurrences, words
-from .leases import held_by
+from . import leases, names, occurrences, words
 
 #: Shown as the reason for a pause.
 SWITCHED_OFF = "switched off by enabled = false"
@@ -74,103 +73,144 @@ def action(stored: ActionEntry) -> Action:
     return Action(stored.action, to_datetime(stored.at), stored.by, stored.detail or None)
 
 
-def describe(
-    record: Record, chain: Chain, now: int, *, orphaned: bool, holders: Mapping[str, str], emptied_at: int = 0
-) -> ChainStatus:
-    """`holders` says who holds each shared lease that is taken, and `emptied_at` is the store's."""
-    spec, run, stale = chain.spec, chains.upcoming(chain), health.stale_at(chain)
-    running, limits, scheduled = _running(record, now), terms(chain), chains.scheduled(chain)
-    paused = chain.intent.pause.text if limits.enabled else SWITCHED_OFF
-    state, reason = State.SCHEDULED, paused
-    if running is not None:
-        state = State.RUNNING
-    elif orphaned:
-        state = State.ORPHANED
-    elif run is None:
-        state = State.ENDED if paused is None else State.PAUSED
-    elif run.due <= now and (obstacle := _obstacle(chain, run.step, holders, emptied_at, now)):
-        state, reason = State.WAITING, obstacle
-    elif run.tries:
-        state = State.RETRYING
-    succeeded_at = min([chain.marks.get(step.actor, chains.NO_STATE).succeeded_at or 0 for step in spec.steps])
-    return ChainStatus(
-        chain.name,
-        state,
-        health.problems(record, chain, now, orphaned=orphaned, stale=stale is not None and stale[0] < now),
-        _read_at(now),
-        chains.schedule(chain),
-        tuple([step.actor for step in spec.steps]),
-        spec.sequence,
-        spec.run_time,
-        to_datetime(run.due) if run else None,
-        run.step if run else None,
-        run.done if run else (),
-        running,
-        past_pass(chain.last) if chain.last else None,
-        to_datetime(succeeded_at) if succeeded_at else None,
-        _recent(chain.recent),
-        chain.passes,
-        chain.missed,
-        to_datetime(stale[0]) if stale else None,
-        stale[1] if stale else None,
-        reason,
-        _override(chain) if len(chain.cursors) > 1 else None,
-        _backfill(chain) if len(chain.cursors) > 1 else None,
-        to_datetime(scheduled.scheduled_at) if scheduled and paused is None else None,
-        None if limits.ends_at == NEVER else to_datetime(limits.ends_at),
-        health.failing(chain),
-        paused,
-    )
+class Reader:
+    """One look at the fleet: what its workers declare, and which shared leases are in use.
+
+    Given `only`, it knows of just those leases.
+    """
+
+    def __init__(self, store: Store, only: Collection[str] | None = None) -> None:
+        self._store, self.declarations = store, declarations(store)
+        self.leases = leases.in_use(store, only) if only is None or only else {}
+
+    def scan(self, prefix: str = "", wanted: Callable[[str], object] | None = None) -> Iterator[ChainStatus]:
+        """Each chain whose name starts with `prefix` and is `wanted`, once, in no order."""
+        return self.describe(self._store.scan_chains(prefix, wanted))
+
+    def describe(self, found: Iterable[tuple[str, Snapshot]]) -> Iterator[ChainStatus]:
+        now, seen = self._store.clock.now(), set()
+        for key, snapshot in found:
+            if key in seen:
+                continue
+            seen.add(key)
+            reason, chain = snapshot.unreadable, snapshot.record.chain
+            try:
+                yield from [self._status(snapshot.record, chain, now)] if chain else ()
+            except NONSENSE as error:
+                reason = f"it is corrupt ({error!r})"
+            if reason:
+                name = chain.name if chain else self._store.names.name_in(key)
+                yield ChainStatus(name, State.UNREADABLE, (Problem.UNREADABLE,), to_datetime(now), reason=reason)
+
+    def detail(self, record: Record, chain: Chain, last_error: PastPass | None) -> ChainDetail:
+        status = self._status(record, chain, now := self._store.clock.now())
+        shared = {name: self._lease(name) for name in shared_leases(chain)}
+        spec, given = chain.spec, {"catch_up": "once"} | layered(chain.spec.options, chain.intent.inherited)
+        triggers = cursors.of_kinds(chain, Kind.TRIGGER, Kind.RERUN)
+        coming = occurrences.to_come(record, chain, None, now + 100 * 365 * DAY, now)
+        return ChainDetail(
+            status,
+            grid.cadence(status.schedule).schedule.explain(),
+            grid.zone(status.schedule),
+            tuple(islice((to_datetime(at) for at, _, cause in coming if cause is Cause.SCHEDULE), 5)),
+            {name: options.written(name, value) for name, value in sorted(given.items())},
+            {step.actor: to_timedelta(step.warn_after or step.allowance) for step in spec.steps},
+            payloads.shown(spec.arguments),
+            {step: mark.state for step, mark in chain.marks.items() if mark.state and step in status.steps},
+            tuple(
+                ChainLease(name, leases.held_by(lease), lease.waiting if lease else 0) for name, lease in shared.items()
+            ),
+            last_error,
+            action(chain.action) if chain.action else None,
+            tuple(to_datetime(cursor.anchor + cursor.jitter) for cursor in triggers),
+            spec.steps[0].secrets,
+            tuple(old for old, new in names.renames(self._store.names).items() if new in (chain.name, *status.steps)),
+        )
+
+    def _status(self, record: Record, chain: Chain, now: int) -> ChainStatus:
+        orphaned = self.declarations.orphaned(chain)
+        spec, run, stale = chain.spec, chains.upcoming(chain), health.stale_at(chain)
+        running, limits, scheduled = _running(record, now), terms(chain), chains.scheduled(chain)
+        paused = chain.intent.pause.text if limits.enabled else SWITCHED_OFF
+        state, reason = State.SCHEDULED, paused
+        if running is not None:
+            state = State.RUNNING
+        elif orphaned:
+            state = State.ORPHANED
+        elif run is None:
+            state = State.ENDED if paused is None else State.PAUSED
+        elif run.due <= now and (obstacle := self._obstacle(chain, run.step, now)):
+            state, reason = State.WAITING, obstacle
+        elif run.tries:
+            state = State.RETRYING
+        succeeded_at = min([chain.marks.get(step.actor, chains.NO_STATE).succeeded_at or 0 for step in spec.steps])
+        return ChainStatus(
+            chain.name,
+            state,
+            health.problems(record, chain, now, orphaned=orphaned, stale=stale is not None and stale[0] < now),
+            _read_at(now),
+            chains.schedule(chain),
+            tuple([step.actor for step in spec.steps]),
+            spec.sequence,
+            spec.run_time,
+            to_datetime(run.due) if run else None,
+            run.step if run else None,
+            run.done if run else (),
+            running,
+            past_pass(chain.last) if chain.last else None,
+            to_datetime(succeeded_at) if succeeded_at else None,
+            _recent(chain.recent),
+            chain.passes,
+            chain.missed,
+            to_datetime(stale[0]) if stale else None,
+            stale[1] if stale else None,
+            reason,
+            _override(chain) if len(chain.cursors) > 1 else None,
+            _backfill(chain) if len(chain.cursors) > 1 else None,
+            to_datetime(scheduled.scheduled_at) if scheduled and paused is None else None,
+            None if limits.ends_at == NEVER else to_datetime(limits.ends_at),
+            health.failing(chain),
+            paused,
+        )
+
+    def _obstacle(self, chain: Chain, step: str, now: int) -> str | None:
+        """Why a pass that is due can't start."""
+        needed = [name for each in chain.spec.steps if each.actor == step for name in each.leases]
+        for name in needed:
+            if holder := leases.held_by(self._lease(name)):
+                return f"the lease {words.lease(name)} is held by {holder}"
+        if emptied_at := self._store.emptied_at:
+            ttl = layered(chain.spec.options, chain.intent.inherited).get("lease_ttl")
+            # Actors that share a lease may give it different terms, which only workers know, so the longest is assumed.
+            length = max(term(ttl, chains.schedule(chain)).length, LONGEST if needed else 0)
+            if now < emptied_at + length:
+                left = words.roughly(to_timedelta(emptied_at + length - now))
+                return f"the backend has restarted, and a pass from before may hold its lease for up to {left} more"
+        return None
+
+    def _lease(self, name: str) -> LeaseStatus | None:
+        return self.leases.get(leases.stored_as(self._store, name))
 
 
-def detail(
-    record: Record,
-    chain: Chain,
-    status: ChainStatus,
-    leases: Mapping[str, LeaseStatus | None],
-    last_error: PastPass | None,
-    known: Names,
-    now: int,
-) -> ChainDetail:
-    spec, given = chain.spec, {"catch_up": "once"} | layered(chain.spec.options, chain.intent.inherited)
-    triggers = cursors.of_kinds(chain, Kind.TRIGGER, Kind.RERUN)
-    coming = occurrences.to_come(record, chain, None, now + 100 * 365 * DAY, now)
-    return ChainDetail(
-        status,
-        grid.cadence(status.schedule).schedule.explain(),
-        grid.zone(status.schedule),
-        tuple(islice((to_datetime(at) for at, _, cause in coming if cause is Cause.SCHEDULE), 5)),
-        {name: options.written(name, value) for name, value in sorted(given.items())},
-        {step.actor: to_timedelta(step.warn_after or step.allowance) for step in spec.steps},
-        payloads.shown(spec.arguments),
-        {step: mark.state for step, mark in chain.marks.items() if mark.state and step in status.steps},
-        tuple(ChainLease(name, held_by(lease), lease.waiting if lease else 0) for name, lease in leases.items()),
-        last_error,
-        action(chain.action) if chain.action else None,
-        tuple(to_datetime(cursor.anchor + cursor.jitter) for cursor in triggers),
-        spec.steps[0].secrets,
-        tuple(old for old, new in names.renames(known).items() if new in (chain.name, *status.steps)),
-    )
+def declarations(store: Store) -> fleet.Declarations:
+    """What the live workers declare or, with none alive, the app in this process."""
+    store.read(())
+    manifests = read_manifests(store, fleet.live(store.fleet.record.fleet, store.clock.now()))
+    app = store.app() if store.app and not manifests and not store.fleet.unreadable else None
+    return fleet.Declarations(manifests, store.names, app)
+
+
+def shared_leases(chain: Chain) -> list[str]:
+    return sorted({lease for step in chain.spec.steps for lease in step.leases})
 
 
 def worker(name: str, process: Process, now: int) -> WorkerStatus:
-    started, seen, silent = to_datetime(process.started), to_datetime(process.seen), now - process.seen > 2 * LIVE_FOR
+    started, seen, silent = (
+        to_datetime(process.started),
+        to_datetime(process.seen),
+        now - process.seen > 2 * fleet.LIVE_FOR,
+    )
     return WorkerStatus(name, started, seen, silent, process.threads, process.queues, process.running)
-
-
-def _obstacle(chain: Chain, step: str, holders: Mapping[str, str], emptied_at: int, now: int) -> str | None:
-    """Why a pass that is due can't start."""
-    needed = [name for each in chain.spec.steps if each.actor == step for name in each.leases]
-    for name in filter(holders.__contains__, needed):
-        return f"the lease {words.lease(name)} is held by {holders[name]}"
-    if emptied_at:
-        ttl = layered(chain.spec.options, chain.intent.inherited).get("lease_ttl")
-        # Only the workers know the longest term among the actors that share a lease.
-        length = max(term(ttl, chains.schedule(chain)).length, LONGEST if needed else 0)
-        if now < emptied_at + length:
-            left = words.roughly(to_timedelta(emptied_at + length - now))
-            return f"the backend has restarted, and a pass from before may hold its lease for up to {left} more"
-    return None
 
 
 def _override(chain: Chain) -> Override | None:
@@ -199,11 +239,7 @@ def _backfill(chain: Chain) -> BackfillStatus | None:
     )
 
 
-def unreadable(name: str, reason: str, now: int) -> ChainStatus:
-    return ChainStatus(name, State.UNREADABLE, (Problem.UNREADABLE,), to_datetime(now), reason=reason)
-
-
-# Most chains of one listing share these, and there may be 100,000 of them.
+# A listing may have 100,000 chains. These caches let them share one time of reading, and a few tuples of outcomes.
 _read_at = lru_cache(maxsize=1)(to_datetime)
 
 

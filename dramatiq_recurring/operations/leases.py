@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
+from operator import attrgetter
 from urllib.parse import unquote
 
 from msgspec import Struct
 
+from ..backends.counting import MOST
 from ..backends.findings import Finding, read_manifests
 from ..backends.lines import read_lines
 from ..backends.processes import processes
-from ..backends.store import BATCH, MISSING, Edit, Snapshot, Store
+from ..backends.store import BATCH, MISSING, Edit, Store
 from ..rules import fleet, health, leases, lines
 from ..rules.fleet import LIVE_FOR
 from ..rules.fleet_records import Process
-from ..rules.leases import MOST_SLOTS, Need
 from ..rules.line_records import Line
 from ..rules.records import BLANK, LEASE_PREFIX, Hold, Record, lease_key
 from ..rules.units import MINUTE, to_datetime
 from ..status import Holder, LeaseStatus
+from . import words
 
 
 class WaitingMessage(Struct, frozen=True, gc=False):
@@ -37,10 +39,10 @@ class WaitingMessage(Struct, frozen=True, gc=False):
     size: int
 
 
-def in_use(store: Store, records: Iterable[tuple[str, Snapshot]] | None = None) -> dict[str, LeaseStatus]:
-    """The leases that are held or waited for, by name. A chain's own lease shows in the chain's status.
+def in_use(store: Store, only: Iterable[str] | None = None) -> dict[str, LeaseStatus]:
+    """The leases that are held or waited for, in order of name. A chain's own lease shows in the chain's status.
 
-    Given `records`, it looks for holders only in those.
+    Given `only`, it looks for the holders of just those leases.
     """
     messages, chains = Counter[str](), defaultdict[str, set[int]](set)
     for line, count in read_lines(store).values():
@@ -49,37 +51,21 @@ def in_use(store: Store, records: Iterable[tuple[str, Snapshot]] | None = None) 
         for key, fingerprints in process.queued.items():
             chains[store.names.lease(key)].update(fingerprints)
     slots: defaultdict[str, dict[str, Record]] = defaultdict(dict, {key: {} for key in (*messages, *chains)})
-    for key, snapshot in store.scan(LEASE_PREFIX) if records is None else records:
-        if snapshot.record.hold or snapshot.record.waiters:
-            slots[key.partition("/")[0]][key] = snapshot.record
+    for prefix in [LEASE_PREFIX] if only is None else [store.names.lease(lease_key(name)) for name in only]:
+        # Keys are listed first, since a scan on Redis goes through every chain too.
+        keys = store.backend.names(prefix, MOST)
+        for key, snapshot in store.fetch(keys) if len(keys) < MOST else store.scan(prefix):
+            if snapshot.record.hold or snapshot.record.waiters:
+                slots[key.partition("/")[0]][key] = snapshot.record
     absent = _absent(store, [hold for used in slots.values() for slot in used.values() if (hold := slot.hold)])
     now = store.clock.now()
-    found = (
-        _describe(key, list(used.values()), messages[key], chains[key], absent, now) for key, used in slots.items()
-    )
-    return {lease.name: lease for lease in found if lease is not None}
+    found = (_describe(key, used.values(), messages[key], chains[key], absent, now) for key, used in slots.items())
+    return {lease.name: lease for lease in sorted(filter(None, found), key=attrgetter("name"))}
 
 
-def named(store: Store, names: Iterable[str]) -> dict[str, LeaseStatus | None]:
-    """These leases, with no scan. None for one that isn't in use."""
-    keys = {name: store.names.lease(lease_key(name)) for name in names}
-    found: dict[str, Snapshot] = {}
-    for name, key in keys.items():
-        # Only a holder says how many slots there are. With none in the first few, the lease is free.
-        slots = store.read(Need(key, MOST_SLOTS if name.startswith("limit:") else 1).slots(0))
-        limit = max([hold.limit for slot in slots.values() if (hold := slot.record.hold)], default=0)
-        found |= slots | store.read(f"{key}/{number}" for number in range(MOST_SLOTS, limit))
-    used = in_use(store, found.items()) if keys else {}
-    return {name: used.get(_name(key)) for name, key in keys.items()}
-
-
-def by_name(leases: Mapping[str, LeaseStatus]) -> list[LeaseStatus]:
-    return [leases[name] for name in sorted(leases)]
-
-
-def holders(leases: Mapping[str, LeaseStatus | None]) -> dict[str, str]:
-    """Who is in the way of each lease that has no free slot."""
-    return {name: held for name, lease in leases.items() if (held := held_by(lease))}
+def stored_as(store: Store, name: str) -> str:
+    """What `in_use` calls the lease that code names so. A renamed actor's leases keep its first name."""
+    return _name(store.names.lease(lease_key(name)))
 
 
 def waiting(store: Store, name: str, limit: int = 100) -> list[WaitingMessage]:
@@ -104,7 +90,7 @@ def drop(store: Store, name: str) -> int:
 
 def drop_line(store: Store, key: str, line: Line) -> int:
     dropped = 0
-    # No more than were there, or a steady sender could keep this going.
+    # It deletes no more messages than the line had at first, or a steady sender could keep it going for ever.
     while dropped < line.size and (page := store.backend.indexed([key], -1, lines.BEYOND, BATCH // 5)):
         store.update([edit := _Drop([key, *(each for _, each in page)])])
         if edit.unreadable is not None:
@@ -143,17 +129,21 @@ class _Drop(Edit):
 
 
 def _lines_of(store: Store, name: str) -> dict[str, Line]:
-    found, stored = read_lines(store), store.names.lease
-    return {key: line for key, (line, _) in found.items() if stored(line.lease) == stored(lease_key(name))}
+    """By key. The lease's name may be as `in_use` gives it, or as it is shown."""
+    found = {key: (_name(store.names.lease(line.lease)), line) for key, (line, _) in read_lines(store).items()}
+    own, waited_for = stored_as(store, name), {lease for lease, _ in found.values()}
+    meant = [own] if own in waited_for else sorted(lease for lease in waited_for if words.lease(lease) == name)
+    if len(meant) > 1:
+        raise ValueError(f"Several leases are shown as {name!r}. Write {' or '.join(map(repr, meant))}.")
+    return {key: line for key, (lease, line) in found.items() if lease in meant}
 
 
 def _live(store: Store) -> list[Process]:
-    found = processes(store).values()
-    return [process for process in found if process.seen > store.clock.now() - LIVE_FOR]
+    return [process for process in processes(store).values() if process.seen > store.clock.now() - LIVE_FOR]
 
 
 def _absent(store: Store, holds: list[Hold]) -> set[str]:
-    """The holders that have been killed, which a lease shows only once it lapses."""
+    """The workers of these holds that have lost their presence. A lease's own record shows that only later."""
     workers = sorted({hold.worker for hold in holds if hold.presence})
     run, present = store.backend.present(workers) if workers else ("", set())
     return {hold.worker for hold in holds if run and hold.presence == run} - present
@@ -164,10 +154,10 @@ def _name(key: str) -> str:
 
 
 def _describe(
-    key: str, slots: list[Record], messages: int, chains: set[int], absent: set[str], now: int
+    key: str, slots: Collection[Record], messages: int, chains: set[int], absent: set[str], now: int
 ) -> LeaseStatus | None:
     held = [(slot.hold, slot.token) for slot in slots if slot.hold is not None and slot.hold.expires > now]
-    # The first chain in each process's line is a waiter in the record.
+    # A process's first waiting chain is also a waiter in the lease's record. Fingerprints count it only once.
     asking = {leases.fingerprint(w.name) for slot in slots for w in slot.waiters if w.until > now and not w.rank}
     waiting = messages + len(chains | asking)
     if not key.startswith(LEASE_PREFIX) or not (held or waiting):

@@ -7,11 +7,13 @@ from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..backends.store import BATCH, NONSENSE, Snapshot, Store
+from ..backends.store import BATCH, NONSENSE, Store
 from ..backends.writes import ATTENDED, partition
-from ..rules import grid
-from ..rules.units import MINUTE, from_datetime
-from . import occurrences, overview
+from ..rules import chains, grid
+from ..rules.records import Record
+from ..rules.terms import terms
+from ..rules.units import MINUTE
+from . import describing, occurrences
 
 #: The most of an actor's counted chains that are read.
 SAMPLE = 20_000
@@ -37,7 +39,7 @@ class Forecast:
 
     def __init__(self, store: Store, now: int, end: int, tick: int, listed: Container[str]) -> None:
         self._store, self._now, self._end, self._tick = store, now, end, tick
-        self._listed, self._reader = listed, overview.Reader(store, ())
+        self._listed, self._orphaned = listed, describing.declarations(store).orphaned
 
     def of(self, names: Iterable[str], crowded: Collection[str] = ()) -> Load:
         """These chains, and the run-time chains of the `crowded` actors that are not listed."""
@@ -57,9 +59,9 @@ class Forecast:
         # Each round is spread evenly over the keys, so the rounds that there is time for are a fair sample.
         for first in range(rounds):
             done += len(keys[first::rounds])
-            for key, snapshot in self._store.fetch(keys[first::rounds]):
+            for _, snapshot in self._store.fetch(keys[first::rounds]):
                 with suppress(*NONSENSE):
-                    for tick, number in self._ticks(key, snapshot):
+                    for tick, number in self._ticks(snapshot.record):
                         passes[tick] += number
                         steps += 1
             if steps > STEPS:
@@ -67,22 +69,19 @@ class Forecast:
         scale = weight * len(keys) / done if done else 1
         return Load(Counter({tick: round(number * scale) for tick, number in passes.items()}), scale == 1)
 
-    def _ticks(self, key: str, snapshot: Snapshot) -> Iterator[tuple[int, int]]:
+    def _ticks(self, record: Record) -> Iterator[tuple[int, int]]:
         """Ticks, each with a number of the chain's passes. A tick may come more than once."""
-        record, tick = snapshot.record, self._tick
-        if record.chain is None or self._reader.declarations.orphaned(record.chain):
+        chain, tick, previous, gap = record.chain, self._tick, 0, 0
+        if chain is None or self._orphaned(chain):
             return
-        previous, gap = 0, 0
-        for at, _, _ in occurrences.to_come(record, record.chain, None, self._end, self._now):
-            if 0 < at - previous == gap < tick:
-                [chain] = self._reader.describe([(key, snapshot)])
-                # A fast chain has too many passes to go through, but from here on an interval is mere arithmetic.
-                if grid.cadence(chain.schedule).interval == gap:
-                    end = min(self._end, from_datetime(chain.ends_at) - 1) if chain.ends_at else self._end
-                    while at <= end:
-                        number = (min(end, at - at % tick + tick - 1) - at) // gap + 1
-                        yield at // tick, number
-                        at += number * gap
-                    return
+        for at, _, _ in occurrences.to_come(record, chain, None, self._end, self._now):
+            # A fast chain has too many passes to go through. Once they come at its interval, the rest is arithmetic.
+            if 0 < at - previous == gap < tick and grid.cadence(chains.schedule(chain)).interval == gap:
+                end = min(self._end, terms(chain).ends_at - 1)
+                while at <= end:
+                    number = (min(end, at - at % tick + tick - 1) - at) // gap + 1
+                    yield at // tick, number
+                    at += number * gap
+                return
             previous, gap = at, at - previous
             yield at // tick, 1

@@ -1,24 +1,27 @@
-"""Finds the chains that a name or a pattern means."""
+"""Reaches chains by their names: finds those that a name or a pattern means, and edits them."""
 
 from __future__ import annotations
 
+import fnmatch
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
 from ..backends.findings import read_manifests
-from ..backends.store import MISSING, Found, Snapshot, Store
+from ..backends.store import BATCH, MISSING, Apply, Found, Snapshot, Store
 from ..declaring.declarations import ActorLike, actor_name
 from ..declaring.options import suggest
 from ..errors import BackendError, ChainNotFound
 from ..rules.chain_records import Chain
 from ..rules.names import Names
-from ..rules.records import CHAIN_PREFIX
+from ..rules.records import BLANK, CHAIN_PREFIX, Record
 
 #: A wrong name is compared with the declared chains and this many others. More would take longer than it is worth.
 _SAMPLE = 1000
 
+#: Gives the keys of the only chains that could be of use, or None if any could.
 Among = Callable[[], Iterable[str] | None]
 
 
@@ -37,13 +40,10 @@ def find(store: Store, actor: ActorLike, *, exact: bool = False) -> Match:
     if exact:
         raise ChainNotFound(f"There is no chain named {name!r}.")
     known = {each.chain.name: each for each in _candidates(store, name)}
-    steps = [
-        (each, step.actor) for each in known.values() if each.chain.spec.sequence for step in each.chain.spec.steps
-    ]
+    sequences = [each for each in known.values() if each.chain.spec.sequence]
+    steps = [each._replace(step=step.actor) for each in sequences for step in each.chain.spec.steps]
     wanted = name, store.names.actor(name)
-    matches = [
-        each._replace(step=step) for each, step in steps if step in wanted or name == f"{each.chain.name}/{step}"
-    ]
+    matches = [each for each in steps if each.step in wanted or name == f"{each.chain.name}/{each.step}"]
     if len(matches) == 1:
         return matches[0]
     if matches:
@@ -51,7 +51,7 @@ def find(store: Store, actor: ActorLike, *, exact: bool = False) -> Match:
         raise ChainNotFound(f"{name!r} is a step of several sequences. Write {choices}.")
     if keyed := min((other for other in known if other.startswith(name + ":")), default=None):
         raise ChainNotFound(f"The chains of {name!r} have keys. Name one, such as {keyed!r}.")
-    hint = suggest(name[:300], [*(step for _, step in steps), *known])
+    hint = suggest(name[:300], [*(each.step for each in steps if each.step), *known])
     raise ChainNotFound(f"There is no chain named {name!r}.{hint if known else ' The backend has no chains.'}")
 
 
@@ -89,7 +89,7 @@ def whole(store: Store, name: ActorLike) -> Match:
 def select(store: Store, pattern: ActorLike, *, steps: bool = False, among: Among | None = None) -> Iterator[Match]:
     """The chain with this name or, failing that, all whose whole names match, where `*` is any text. In no order.
 
-    With `steps`, a step's name gives its sequence. `among` gives the keys that could be of use, or None for all.
+    With `steps`, a step's name gives its sequence.
     """
     name = actor_name(pattern)
     if "*" not in name:
@@ -99,11 +99,13 @@ def select(store: Store, pattern: ActorLike, *, steps: bool = False, among: Amon
     return _matches(store, name, among() if among else None)
 
 
+def matcher(pattern: str) -> Callable[[str], object]:
+    """Tests a whole name. Only `*` is special, so the other wildcards of `fnmatch` are escaped."""
+    return re.compile(fnmatch.translate(re.sub(r"[?\[]", r"[\g<0>]", pattern))).match
+
+
 def _matches(store: Store, pattern: str, keys: Iterable[str] | None) -> Iterator[Match]:
-    prefix, *middle, suffix = pattern.split("*")
-    # Atomic groups, so that no pattern takes long.
-    inner = "".join(f"(?>.*?{re.escape(part)})" for part in middle)
-    matches = re.compile(f"{re.escape(prefix)}{inner}.*{re.escape(suffix)}", re.DOTALL).fullmatch
+    prefix, matches = pattern.partition("*")[0], matcher(pattern)
     seen = set()
 
     def wanted(key: str) -> bool:
@@ -116,7 +118,7 @@ def _matches(store: Store, pattern: str, keys: Iterable[str] | None) -> Iterator
 
 
 def _candidates(store: Store, name: str) -> Iterator[Match]:
-    """Sequences are always declared, so the manifests lead to them however many run-time chains there are."""
+    """Every declared chain, which includes every sequence, and a sample of the others to suggest names from."""
     fleet = store.fleet.record.fleet
     manifests = read_manifests(store, list(fleet.manifests if fleet else ()))
     names = {chain for manifest in manifests.values() for chain in manifest.chains}
@@ -125,5 +127,16 @@ def _candidates(store: Store, name: str) -> Iterator[Match]:
     return (Match(snapshot, snapshot.record.chain) for snapshot in (*declared, *sample) if snapshot.record.chain)
 
 
-def unwritten(name: str, reason: str) -> BackendError:
-    return BackendError(f"The record of {name!r} can't be changed, because {reason}.")
+def edit(
+    store: Store, selected: Iterable[str], rule: Callable[[str, Record, int], Record]
+) -> Iterator[tuple[str, Record, BackendError | None]]:
+    """Apply a rule to each of these chains. Gives its name, its record afterwards, and any reason why it is unchanged.
+
+    An edit keeps its record in memory, so only a batch of them is made at a time.
+    """
+    remaining, key = iter(selected), store.names.key
+    while edits := {name: Apply(key(name), partial(rule, name)) for name in islice(remaining, BATCH)}:
+        store.insist(list(edits.values()))
+        for name, done in edits.items():
+            reason = done.unreadable and f"The record of {name!r} can't be changed, because {done.unreadable[1]}."
+            yield name, done.seen[0].record if done.seen else BLANK, BackendError(reason) if reason else None

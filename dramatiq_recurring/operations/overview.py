@@ -4,26 +4,22 @@ from __future__ import annotations
 
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from itertools import islice
 from typing import NamedTuple
 
-from ..backends.cache import Snapshot
 from ..backends.counting import MOST, Count
-from ..backends.findings import read_manifests
-from ..backends.store import BATCH, NONSENSE, Found, Store
+from ..backends.store import BATCH, Found, Store
 from ..backends.writes import partition
-from ..rules import fleet
 from ..rules.health import Problem, Standing
-from ..rules.records import LEASE_PREFIX
 from ..rules.units import NEVER, to_datetime
 from ..status import ChainStatus, LeaseStatus, State
-from . import describing, leases
+from .describing import Reader
 
 #: Up to this many chains are all listed.
 LARGE = 10_000
-#: Beyond that, so many of each crowd are, unless more are asked for.
+#: In a larger fleet, this many chains of each crowd are listed, unless more are asked for.
 EXAMPLES = 50
 
 _STATES: dict[str, State] = {Standing.CALM: State.SCHEDULED, Standing.PAUSED: State.PAUSED, Standing.ENDED: State.ENDED}
@@ -59,49 +55,6 @@ class Overview(NamedTuple):
         return len(self.chains) + sum(crowd.size for crowd in self.crowds)
 
 
-class Reader:
-    """One look at the fleet: what its workers declare, and which shared leases are in use."""
-
-    def __init__(self, store: Store, lease_keys: Iterable[str] | None = None) -> None:
-        self._store, self.declarations = store, declarations(store)
-        # By name, since on Redis a scan goes through every chain too.
-        keys = store.backend.names(LEASE_PREFIX, MOST) if lease_keys is None else list(lease_keys)
-        self.leases = leases.in_use(store, store.fetch(keys) if len(keys) < MOST else None)
-        self._holders = leases.holders(self.leases)
-
-    def scan(self, prefix: str = "", wanted: Callable[[str], object] | None = None) -> Iterator[ChainStatus]:
-        """Each chain whose name starts with `prefix` and is `wanted`, once, in no order."""
-        return self.describe(self._store.scan_chains(prefix, wanted))
-
-    def describe(self, found: Iterable[tuple[str, Snapshot]]) -> Iterator[ChainStatus]:
-        now, is_orphan, holders, seen = self._store.clock.now(), self.declarations.orphaned, self._holders, set()
-        for key, snapshot in found:
-            if key in seen:
-                continue
-            seen.add(key)
-            if snapshot.unreadable:
-                yield describing.unreadable(self._store.names.name_in(key), snapshot.unreadable, now)
-            elif (chain := snapshot.record.chain) is not None:
-                try:
-                    yield describing.describe(
-                        snapshot.record,
-                        chain,
-                        now,
-                        orphaned=is_orphan(chain),
-                        holders=holders,
-                        emptied_at=self._store.emptied_at,
-                    )
-                except NONSENSE as error:
-                    yield describing.unreadable(chain.name, f"it is corrupt ({error!r})", now)
-
-
-def declarations(store: Store) -> fleet.Declarations:
-    store.read(())
-    manifests = read_manifests(store, fleet.live(store.fleet.record.fleet, store.clock.now()))
-    app = store.app() if store.app and not manifests and not store.fleet.unreadable else None
-    return fleet.Declarations(manifests, store.names, app)
-
-
 def read(
     store: Store, prefix: str = "", wanted: Callable[[str], object] | None = None, *, examples: int | None = 0
 ) -> Overview:
@@ -112,22 +65,22 @@ def read(
     reader, now = Reader(store), store.clock.now()
     most = sys.maxsize if examples is None else max(examples, EXAMPLES)
     counted = Counter[Kind]()
-    # The index knows a chain's actor, which is its name up to any colon.
+    # The index is by actor, so it can't answer for a pattern, or for a prefix that reaches past the colon into a key.
     count = _count(store, now, prefix) if examples is not None and wanted is None and ":" not in prefix else None
     if count is None:
         chains = reader.scan(prefix, wanted)
     else:
-        # A prefix may leave too few chains to make crowds of.
+        # If the prefix leaves no more than `LARGE` chains, every one of them is listed.
         keys, left = count.split(most if count.taken > LARGE else LARGE)
         found = reader.describe(store.fetch([*count.others(), *keys]))
         chains = (chain for chain in found if chain.name.startswith(prefix))
         for (actor, standing), size in left.items():
             counted[actor, _STATES[standing] if reader.declarations.runs(actor) else State.ORPHANED] += size
-    return Overview(to_datetime(now), *_gather(chains, counted, most), leases.by_name(reader.leases))
+    return Overview(to_datetime(now), *_gather(chains, counted, most), list(reader.leases.values()))
 
 
 def _count(store: Store, until: int, prefix: str = "") -> Count | None:
-    """None if it would save little. A scan is the surer: it finds a record that was changed by hand."""
+    """None if counting would save little over a scan, which also finds records that the index is wrong about."""
     count = Count(store, until, prefix)
     return count if count.total > LARGE and count.doubtful < min(count.total / 2, MOST) else None
 

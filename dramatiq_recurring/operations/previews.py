@@ -13,14 +13,9 @@ from ..schedules import After, Every, Schedule, as_schedule, at, parse_zone
 from ..status import BackfillPlan, ChainStatus
 from . import times, words
 from .control import Control
-from .scheduling import Scheduling
 from .times import Writer
 
 _SHOWN, _COUNTED = 3, 2000
-
-
-def app_zone(control: Control | None) -> str:
-    return control.catalog.timezone if isinstance(control, Scheduling) else "UTC"
 
 
 def occurrences(schedule: Schedule, after: datetime) -> Iterator[datetime]:
@@ -30,7 +25,7 @@ def occurrences(schedule: Schedule, after: datetime) -> Iterator[datetime]:
 
 def typed_schedule(control: Control, chain: ChainStatus, text: str, zone: str | None) -> Schedule:
     """An override as an operator types it. In code a one-off needs an offset, but here it is read like any time."""
-    zone = zone or grid.zone(chain.override.declared if chain.override else chain.schedule) or app_zone(control)
+    zone = zone or grid.zone(chain.override.declared if chain.override else chain.schedule) or control.timezone
     if one_off := re.fullmatch(r"at +(\d{4}-\d\d-\d\d[T ][\d:]+)", text.strip(), re.IGNORECASE):
         return at(times.read("The time", one_off[1], parse_zone(zone), control.now))
     return as_schedule(text, zone)
@@ -44,7 +39,7 @@ def override(control: Control, chain: ChainStatus, text: str, zone: str | None, 
         raise ValueError(f"{text!r} leaves {chain.name!r} no occurrence to come. To stop a chain, pause it.")
     soon = len(list(takewhile(lambda moment: moment <= tomorrow, islice(occurrences(schedule, now), _COUNTED))))
     said = f"That is {words.count(soon, 'run')}{' or more' if soon == _COUNTED else ''} in the next 24 hours."
-    # Where an interval's runs fall depends on the chain's last run.
+    # An interval's times are not listed, since they depend on when the chain last ran.
     if not isinstance(schedule, Every | After):
         said += f" Before any jitter, it starts with {_listed(coming, when)}."
     return str(schedule), [f"{schedule.explain()}.", said]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import datetime
 from itertools import islice
 from operator import attrgetter, itemgetter
@@ -18,7 +19,8 @@ from ..rules.records import chain_key
 from ..rules.units import from_timedelta, to_datetime
 from ..schedules import parse_duration
 from ..status import Action, ChainDetail, ChainStatus, LeaseStatus, PastPass, Upcoming, WorkerStatus
-from . import describing, leases, names, occurrences, overview, words
+from . import describing, leases, names, occurrences, overview
+from .describing import Reader
 from .leases import WaitingMessage
 from .names import Match
 
@@ -51,21 +53,14 @@ class Reports:
             actor = prefix.actor_name
             own = [status for status in self.status(actor) if actor in status.steps]
             return own or [status for status in self.status() if actor in status.steps]
-        return overview.by_name(overview.Reader(self.store).scan(prefix))
+        return overview.by_name(Reader(self.store).scan(prefix))
 
     def detail(self, name: ActorLike, *, exact: bool = False) -> ChainDetail:
         """Everything about one chain. Unless `exact`, a step's name gives its sequence."""
-        store = self.store
-        found = names.find(store, name, exact=exact)
-        record, chain = found.snapshot.record, found.chain
-        shared = leases.named(store, sorted({lease for step in chain.spec.steps for lease in step.leases}))
-        orphaned, holders = overview.declarations(store).orphaned(chain), leases.holders(shared)
-        now = store.clock.now()
-        status = describing.describe(
-            record, chain, now, orphaned=orphaned, holders=holders, emptied_at=store.emptied_at
-        )
+        found = names.find(self.store, name, exact=exact)
         last_error = max(_passes(self._history(found), failures=True), key=attrgetter("occurrence"), default=None)
-        return describing.detail(record, chain, status, shared, last_error, store.names, now)
+        reader = Reader(self.store, describing.shared_leases(found.chain))
+        return reader.detail(found.snapshot.record, found.chain, last_error)
 
     def history(self, name: ActorLike, *, failures: bool = False) -> list[PastPass]:
         """The passes of the last `history_limit` occurrences of a chain or a step, newest first."""
@@ -97,37 +92,31 @@ class Reports:
         for most in (limit, per_chain):
             if most is not None and not 0 <= most <= UPCOMING_LIMIT:
                 raise ValueError(f"A limit of {most!r} is out of range. Write a number from 0 to {UPCOMING_LIMIT:,}.")
-        declarations = overview.declarations(store)
+        declarations = describing.declarations(store)
         now = store.clock.now()
         end = (now if begin is None else begin) + length
         most = UPCOMING_LIMIT + 1 if limit is None else limit
+        most_of_each = most if per_chain is None else min(most, per_chain)
 
         def first(among: names.Among, end: int) -> list[tuple[int, str, Cause]]:
             listed: list[tuple[int, str, Cause]] = []
             for snapshot, chain, _ in names.select(store, pattern, steps=True, among=among):
-                if declarations.orphaned(chain):
-                    continue
-                try:
-                    coming = occurrences.to_come(snapshot.record, chain, begin, end, now)
-                    listed += islice(coming, most if per_chain is None else min(most, per_chain))
-                except NONSENSE:
-                    continue
+                if not declarations.orphaned(chain):
+                    with suppress(*NONSENSE):
+                        listed += islice(occurrences.to_come(snapshot.record, chain, begin, end, now), most_of_each)
                 if limit is None and len(listed) > UPCOMING_LIMIT:
-                    break
+                    advice = "Ask for less time or fewer chains, or give a limit."
+                    raise ValueError(f"That is over {UPCOMING_LIMIT:,} passes. {advice}")
                 if len(listed) > 2 * most:
                     # Nothing later than the last of these can be among the first.
                     listed = sorted(listed, key=_WHEN_AND_NAME)[:most]
                     end = listed[-1][0]
             return sorted(listed, key=_WHEN_AND_NAME)[:most]
 
-        # Any chains that fill the limit show how far ahead the index need be followed.
+        # If the chains that are due soonest fill the limit, no chain that is first due after those passes need be read.
         if limit and len(listed := first(lambda: overview.soonest(store, declarations.actors, limit), end)) == limit:
             end = listed[-1][0]
         listed = first(lambda: overview.due_by(store, end), end)
-        if len(listed) > UPCOMING_LIMIT:
-            raise ValueError(
-                f"That is over {UPCOMING_LIMIT:,} passes. Ask for less time or fewer chains, or give a limit."
-            )
         return [Upcoming(name, to_datetime(at), cause) for at, name, cause in listed]
 
     def findings(self) -> list[Finding]:
@@ -136,22 +125,16 @@ class Reports:
 
     def leases(self) -> list[LeaseStatus]:
         """The shared leases that are held or waited for, by name."""
-        return leases.by_name(leases.in_use(self.store))
+        return list(leases.in_use(self.store).values())
 
     def waiting(self, lease: str, limit: int = 100) -> list[WaitingMessage]:
         """The first messages that wait for a lease, in order. Its name is as `leases` gives it, or as it is shown."""
-        return leases.waiting(self.store, self._lease(lease), limit)
+        return leases.waiting(self.store, lease, limit)
 
     def workers(self) -> list[WorkerStatus]:
         """The worker processes, by name. One that was killed is listed as silent for ten minutes."""
         found, now = processes(self.store), self.store.clock.now()
         return [describing.worker(name, process, now) for name, process in found.items()]
-
-    def _lease(self, name: str) -> str:
-        found = sorted(each for each in leases.in_use(self.store) if name in (each, words.lease(each)))
-        if len(found) > 1 and name not in found:
-            raise ValueError(f"Several leases are shown as {name!r}. Write {' or '.join(map(repr, found))}.")
-        return found[0] if len(found) == 1 else name
 
     def _history(self, found: Match) -> list[Entry | ActionEntry]:
         items = history.read(found.chain, self.store.backend.history(chain_key(found.chain.id)), self.store.names)

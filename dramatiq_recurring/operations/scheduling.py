@@ -126,7 +126,7 @@ class Scheduling(Control, ABC):
         """Tell any worker in this process that the catalog has changed."""
 
     @property
-    def _timezone(self) -> str:
+    def timezone(self) -> str:
         return self.catalog.timezone
 
     def _tenants(self, actor: ActorLike) -> Tenants:

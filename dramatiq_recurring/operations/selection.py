@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from functools import cache
 from itertools import islice
 
 from ..backends.findings import Finding
@@ -16,6 +15,7 @@ from ..rules.health import Problem
 from ..status import ChainDetail, ChainStatus, LeaseStatus, State
 from . import names, overview, words
 from .control import Control
+from .describing import Reader
 from .overview import Crowd, Overview
 from .scheduling import Scheduling
 
@@ -35,14 +35,10 @@ def label(chain: ChainStatus) -> str:
 def tags(row: ChainStatus | Crowd) -> frozenset[str]:
     """The words that it is counted and filtered by."""
     if isinstance(row, Crowd):
-        return _tags(row.state, bool(row.problems), False, False)
-    # A paused chain can be running or waiting, for a trigger.
-    return _tags(label(row), bool(row.problems), row.failing, row.paused is not None and row.state != "orphaned")
-
-
-@cache
-def _tags(state: str, problems: bool, fails: bool, paused: bool) -> frozenset[str]:
-    return frozenset([ALL, str(state), *[PROBLEMS] * problems, *[FAILING] * fails, *["paused"] * paused])
+        return frozenset([ALL, row.state, *[PROBLEMS] * bool(row.problems)])
+    # A paused chain has another state while a trigger runs or waits, and is counted as paused all the same.
+    also = {PROBLEMS: row.problems, FAILING: row.failing, "paused": row.paused is not None and row.state != "orphaned"}
+    return frozenset([ALL, label(row), *filter(also.get, also)])
 
 
 def counts(chains: Iterable[ChainStatus], crowds: Iterable[Crowd] = ()) -> Counter[str]:
@@ -92,11 +88,11 @@ def named(control: Control, name: str = "", limit: int | None = 0) -> Overview:
     Those that the app declares and the backend lacks are among them. Each crowd has at least `limit` examples, and
     with None there are no crowds.
     """
-    prefix, *rest = name.rstrip("*").split("*")
-    pattern = re.compile(re.escape(prefix) + "".join(f"(?>.*?{re.escape(part)})" for part in rest), re.DOTALL)
-    found = overview.read(control.store, prefix, pattern.match if rest else None, examples=limit)
+    prefix, _, rest = name.rstrip("*").partition("*")
+    matches = names.matcher(name + "*")
+    found = overview.read(control.store, prefix, matches if rest else None, examples=limit)
     with suppress(DeclarationError):
-        unseen = set(filter(pattern.match, declared(control))).difference(chain.name for chain in found.chains)
+        unseen = set(filter(matches, declared(control))).difference(chain.name for chain in found.chains)
         missing = [each for each in sorted(unseen) if not (found.crowds and names.lookup(control.store, each))]
         found.chains.extend(ChainStatus(each, State.MISSING, (Problem.MISSING,), found.at) for each in missing)
     if found.chains or found.crowds or not name or "*" in name:
@@ -124,12 +120,12 @@ def look_up(control: Control, search: str, actors: Iterable[str]) -> list[ChainS
     ask who holds their leases.
     """
     store, wanted = control.store, search_words(search)
-    reader, texts = overview.Reader(store, ()), (search, search.lower())
+    reader, texts = Reader(store, ()), (search, search.lower())
     starts = {store.names.key(start + text) for text in texts for start in ("", *(f"{each}:" for each in actors))}
     keys = {key for start in starts if "*" not in search for key in store.backend.names(start, _NAMES)}
     if not keys:
         return list(islice(reader.scan("", lambda name: all(map(name.casefold().__contains__, wanted))), FOUND_LIMIT))
-    # Shorter keys are the smaller numbers.
+    # Exact matches come first, and then shorter keys, so that a search for 7 finds 70 before 700.
     nearest = [*keys & starts, *sorted(sorted(keys), key=len)]
     return list(reader.describe(store.fetch(islice(dict.fromkeys(nearest), FOUND_LIMIT))))
 

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
-from itertools import islice
 from types import NoneType
 from typing import Any, TypeVar
 
 from dramatiq import Broker
 from msgspec.structs import replace
 
-from ..backends.store import BATCH, MISSING, Edit, Store
+from ..backends.store import MISSING, Store
 from ..declaring import declarations, directory
 from ..declaring import options as opts
 from ..declaring.catalog import Catalog
 from ..errors import DeclarationError
 from ..rules import changes, cursors, grid
 from ..rules.chain_records import Spec
-from ..rules.names import Names
 from ..rules.records import Record, chain_key
-from .names import unwritten
+from . import names
 
 _PLAIN = frozenset([str, int, float, bool, timedelta, NoneType])
 _ACTORS_ONLY = frozenset({"only_if", "renamed_from", "when_busy"})
@@ -34,7 +32,7 @@ class Tenants:
         self._broker, self._catalog, self._store = broker, catalog, store
         self._actor = declarations.actor_name(actor)
         self._policies = catalog.policies(broker)
-        #: A spec and a zone for each set of options, which others may copy with their own schedule and arguments.
+        #: A spec and a zone for each set of options. Entries with the same options copy it, which saves checking them.
         self._alike: dict[object, tuple[Spec, str]] = {}
 
     def put(self, key: object, entry: Mapping[str, Any]) -> None:
@@ -63,20 +61,19 @@ class Tenants:
         if errors and not skip:
             return errors
         self._look_up()
-        # A table keeps its rows after their time. Such a row needs no chain, and ends any that it had before an edit.
+        # An app's table keeps rows whose time has passed. Such a row gets no chain, and loses any that it had.
         spent = self._spent(specs)
-        unwanted = [*map(self._store.names.key, spent), *(self._others(keys) if only else ())]
+        unwanted = [*spent, *(self._others(keys) if only else ())]
         written = self._write({name: spec for name, spec in specs.items() if name not in spent})
         errors |= {keys[name]: error for name, error in written}
-        for first in range(0, len(unwanted), BATCH):
-            self._drop(unwanted[first : first + BATCH])
+        self._drop(unwanted)
         return errors
 
     def remove(self, key: object) -> bool:
         name = declarations.chain_name(self._actor, key)
         self._refuse_declared(name)
         self._look_up()
-        return self._drop([self._store.names.key(name)])
+        return self._drop([name])
 
     def _check_actor(self) -> None:
         if self._actor not in self._broker.actors:
@@ -99,32 +96,45 @@ class Tenants:
             directory.rename_actors(store, {actor: renamed[actor]})
 
     def _write(self, specs: Mapping[str, Spec]) -> Iterator[tuple[str, Exception]]:
-        """Gives an error for each that can't be stored. Edits keep their records, so only a batch is made at a time."""
+        """Gives an error for each chain that can't be stored."""
         directory.list_actors(self._store, [self._policies.listing(self._actor)] if specs else [])
-        remaining, names = iter(specs.items()), self._store.names
-        while edits := [_Put(names, name, spec) for name, spec in islice(remaining, BATCH)]:
-            self._store.insist(edits)
-            for edit in edits:
-                if edit.unreadable is not None:
-                    yield edit.name, unwritten(edit.name, edit.unreadable[1])
-                elif edit.taken:
-                    advice = "Choose another key, or remove that one."
-                    yield edit.name, DeclarationError(f"Another chain is already named {edit.name!r}. {advice}")
+        known = self._store.names
+        actor, listing = known.actor(self._actor), known.directory.listings.get(known.identity(self._actor))
+
+        def put(name: str, record: Record, now: int) -> Record:
+            if record.chain and _owner(record) != actor:
+                return record
+            spec = specs[name]
+            if actor != self._actor:
+                # The latest deploy has another name for the actor.
+                spec = replace(spec, steps=(replace(spec.steps[0], actor=actor),))
+            inherited = listing.options if listing else ""
+            return changes.declare(record, known.chain(name), known.of_chain(name), spec, now, inherited)
+
+        for name, record, error in names.edit(self._store, specs, put):
+            if error or _owner(record) != actor:
+                taken = f"Another chain is already named {name!r}. Choose another key, or remove that one."
+                yield name, error or DeclarationError(taken)
 
     def _others(self, kept: Iterable[str]) -> list[str]:
-        names = self._store.names
-        keys, owner = set(map(names.key, kept)), names.actor(self._actor)
-        found = self._store.scan(chain_key(names.identity(self._actor)), lambda key: key not in keys)
-        return [key for key, snapshot in found if _owner(snapshot.record) == owner]
+        """The names of the actor's run-time chains, but for those that are `kept`."""
+        known = self._store.names
+        keys, owner = set(map(known.key, kept)), known.actor(self._actor)
+        found = self._store.scan(chain_key(known.identity(self._actor)), lambda key: key not in keys)
+        return [chain.name for _, each in found if (chain := each.record.chain) and _owner(each.record) == owner]
 
-    def _drop(self, keys: Sequence[str]) -> bool:
-        """Delete those of these chains that are the actor's run-time chains. Gives whether the first was."""
-        edits = [_Drop(key, self._store.names.actor(self._actor)) for key in keys]
-        self._store.insist(edits)
-        for edit in edits:
-            if edit.existed and edit.unreadable is not None:
-                raise unwritten(self._store.names.name_in(edit.keys[0]), edit.unreadable[1])
-        return edits[0].existed
+    def _drop(self, unwanted: Iterable[str]) -> bool:
+        """Delete those of these chains that are the actor's run-time chains. Gives whether any was."""
+        actor, ours = self._store.names.actor(self._actor), {}
+
+        def drop(name: str, record: Record, now: int) -> Record:
+            ours[name] = _owner(record) == actor
+            return replace(record, chain=None) if ours[name] else record
+
+        for name, _, error in names.edit(self._store, unwanted, drop):
+            if error and ours.get(name):
+                raise error
+        return any(ours.values())
 
     def _spent(self, specs: Mapping[str, Spec]) -> dict[str, str]:
         """Why each of these can never run, leaving out chains that have had the schedule since before its time."""
@@ -155,7 +165,8 @@ class Tenants:
         opts.refuse(owner, options, _ACTORS_ONLY, "can't be stored in the backend. Set it on the actor.")
         chosen = self._policies.overridden(actor, declaration.options)
         policy = self._policies.of_chain(actor, chosen)
-        if "queue_name" in chosen and policy.queue_name not in (queues := self._queues()):
+        queues = self._broker.get_declared_queues() | self._catalog.queues() if "queue_name" in chosen else None
+        if queues is not None and policy.queue_name not in queues:
             raise DeclarationError(
                 f"{owner}: no worker would consume the queue {policy.queue_name!r}, as the app doesn't declare it."
                 f"{opts.suggest(policy.queue_name, queues) or ' Call broker.declare_queue where it is set up.'}"
@@ -165,47 +176,11 @@ class Tenants:
             self._alike[likeness] = spec, self._policies.zone(actor, chosen)
         return declaration.name, spec
 
-    def _queues(self) -> set[str]:
-        return self._broker.get_declared_queues() | self._catalog.queues()
-
     def _refuse_declared(self, name: str) -> None:
         if self._catalog.declares(name):
             raise DeclarationError(
                 f"The app declares {name!r} as a chain or a step. Change it there, or pass a key for a separate chain."
             )
-
-
-class _Put(Edit):
-    #: Whether a chain of another kind has the name.
-    taken = False
-
-    def __init__(self, names: Names, name: str, spec: Spec) -> None:
-        super().__init__((names.key(name),))
-        self._names, self.name, self._spec = names, name, spec
-
-    def decide(self, records: list[Record], now: int) -> Sequence[Record]:
-        names, spec, step = self._names, self._spec, self._spec.steps[0]
-        listing = names.directory.listings.get(names.identity(step.actor))
-        if (actor := names.actor(step.actor)) != step.actor:
-            # The latest deploy has another name for it.
-            spec = replace(spec, steps=(replace(step, actor=actor),))
-        self.taken = records[0].chain is not None and _owner(records[0]) != actor
-        if self.taken:
-            return records
-        name, identity = names.chain(self.name), names.of_chain(self.name)
-        return (changes.declare(records[0], name, identity, spec, now, listing.options if listing else ""),)
-
-
-class _Drop(Edit):
-    existed = False
-
-    def __init__(self, key: str, actor: str) -> None:
-        super().__init__((key,))
-        self._actor = actor
-
-    def decide(self, records: list[Record], now: int) -> Sequence[Record]:
-        self.existed = _owner(records[0]) == self._actor
-        return (replace(records[0], chain=None),) if self.existed else records
 
 
 def _owner(record: Record) -> str | None:

@@ -9,6 +9,7 @@ from operator import attrgetter
 
 from ..operations import names, overview, selection
 from ..operations.control import Control
+from ..operations.describing import Reader
 from ..operations.overview import Crowd
 from ..status import ChainStatus
 
@@ -72,7 +73,7 @@ class Survey:
     def _folded(self, control: Control, actor: str, chains: list[ChainStatus]) -> Sequence[Row]:
         if crowds := [crowd for crowd in self.crowds if crowd.actor == actor]:
             sooner = overview.soonest(control.store, [actor], overview.EXAMPLES).items()
-            return [Group(actor, chains, crowds, list(overview.Reader(control.store, ()).describe(sooner)))]
+            return [Group(actor, chains, crowds, list(Reader(control.store, ()).describe(sooner)))]
         return [Group(actor, chains, [], [])] if actor and len(chains) > 1 else chains
 
 

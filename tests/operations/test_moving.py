@@ -118,7 +118,7 @@ def test_a_holder_that_stops_renewing_is_shown_as_running_and_silent(quick_world
     hold = Hold(
         "w", 1, "job", now, now, 10 * SECOND, now + 120 * SECOND, now + 300 * SECOND, silent_at=now + 10 * SECOND
     )
-    world.control._apply(world.control._select("job"), lambda record, now: replace(record, hold=hold))
+    world.control._edit(["job"], lambda name, record, now: replace(record, hold=hold))
     seen = []
     for _ in range(2):
         world.advance("12s")
