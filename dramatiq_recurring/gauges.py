@@ -23,7 +23,7 @@ from .rules.units import MILLISECOND, SECOND
 PREFIX = "dramatiq_recurring."
 #: Of each actor's run-time chains that have no problem, this many are read: those that are next due.
 _SOONEST = 10
-#: What has been read of the run-time chains stands for this long, and longer the more there are.
+#: A reading of the run-time chains is reused for the first of these, plus the others for each chain read or counted.
 _STANDS, _PER_READ, _PER_COUNTED = 30 * SECOND, MILLISECOND, MILLISECOND // 5
 
 #: The stores of the workers in this process.
@@ -44,7 +44,7 @@ def label(chain: Chain) -> str:
 
 
 def _own_stores() -> list[Store]:
-    """One for each backend. Through a worker's own, the gauges would push its records out of its cache."""
+    """A new store for each backend. Reading through a worker's store would push its records out of its cache."""
     return [Store(*pair) for pair in {store.backend: store.clock for store in tuple(stores)}.items()]
 
 

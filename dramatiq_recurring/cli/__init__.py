@@ -5,10 +5,10 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Sequence
+from contextlib import closing
 
-from . import arguments, commands, target
-from .failures import CANNOT_TELL, one_line
-from .output import Output
+from . import actions, arguments, commands, target  # noqa: F401 (importing `actions` declares its commands)
+from .output import CANNOT_TELL, Output, one_line
 
 __all__ = ["main"]
 
@@ -16,11 +16,11 @@ __all__ = ["main"]
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and give its exit status."""
     collecting = gc.isenabled()
-    # The process is brief, and collections would take a good share of its time.
+    # The process is brief, and garbage collection would take a good share of its time.
     gc.disable()
     try:
         options = arguments.parse(argv)
-        with target.from_options(options) as chosen:
+        with closing(target.from_options(options)) as chosen:
             return commands.run(options, chosen, Output(sys.stdout))
     except KeyboardInterrupt:
         return 130

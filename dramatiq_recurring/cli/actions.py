@@ -9,34 +9,50 @@ from functools import partial
 from ..operations import previews, times, words
 from ..rules.chain_records import Outcome
 from . import history_table
-from .failures import UNHEALTHY, Failure
-from .output import Output
+from .arguments import LEASE, NAME, ZONE, Option, command, duration, number
+from .output import UNHEALTHY, Output
 from .target import Target
 
-#: Matches that are named in a sentence. JSON has them all.
+#: The most chains that are listed as matching a pattern. JSON has them all.
 _MOST_NAMED = 20
+_BY = Option("--by", metavar="WHO", help="for the history (default: user@host)")
+_PATTERN = Option("name", metavar="NAME", help="* matches any text")
+_ONLY_MATCH = Option("--dry-run", action="store_true", help="only say what NAME matches")
 
 
-def pause_or_resume(options: Namespace, target: Target, output: Output) -> None:
+@command("start no more passes until resumed; a running pass finishes", _PATTERN, _BY, _ONLY_MATCH)
+@Option("--reason", default="", metavar="TEXT", help="shown by `status`")
+def pause(options: Namespace, target: Target, output: Output) -> None:
     control, name = target.control, options.name
+    names = control.matching(name) if options.dry_run else control.pause(name, options.reason, by=options.by)
+    _report_matches(options, output, names, "Paused {}. A running pass will finish.", paused=True)
+
+
+@command("undo a pause", _PATTERN, _BY, _ONLY_MATCH)
+def resume(options: Namespace, target: Target, output: Output) -> None:
+    control, name = target.control, options.name
+    names = control.matching(name) if options.dry_run else control.resume(name, by=options.by)
+    _report_matches(options, output, names, "Resumed {}.", paused=False)
+
+
+def _report_matches(options: Namespace, output: Output, names: list[str], sentence: str, **result: object) -> None:
     if options.dry_run:
-        names, sentence, result = control.matching(name), f"Would {options.command} {{}}.", {"dry_run": True}
-    elif options.command == "pause":
-        names = control.pause(name, options.reason, by=options.by)
-        sentence, result = "Paused {}. A running pass will finish.", {"paused": True}
-    else:
-        names, sentence, result = control.resume(name, by=options.by), "Resumed {}.", {"paused": False}
-    if names == [name]:
-        _report(options, output, [sentence.format(name)], **result)
+        sentence, result = f"Would {options.command} {{}}.", {"dry_run": True}
+    if names == [options.name]:
+        _report(options, output, [sentence.format(options.name)], **result)
         return
     more = [f"  and {len(names) - _MOST_NAMED:,} more, which --json lists"] if len(names) > _MOST_NAMED else []
     lines = [sentence.format(words.count(len(names), "chain")), *(f"  {each}" for each in names[:_MOST_NAMED]), *more]
     _report(options, output, lines, **result, matched=names)
 
 
+@command("run a chain, a sequence or a step now, leaving its schedule alone", NAME, _BY, ZONE)
+@Option("--at", metavar="TIME", help="run it for this past occurrence")
+@Option("--wait", action="store_true", help="wait for it, and exit with 1 unless it succeeds")
+@Option("--timeout", type=duration, metavar="DURATION", help="stop waiting after this, with status 2")
 def trigger(options: Namespace, target: Target, output: Output) -> int:
     if options.timeout is not None and not options.wait:
-        raise Failure("--timeout limits --wait. Give that too.")
+        raise ValueError("--timeout limits --wait. Give that too.")
     control, name, at, which = target.control, options.name, None, ""
     if options.at is not None:
         zone = target.zone(options.timezone, name)
@@ -53,24 +69,31 @@ def trigger(options: Namespace, target: Target, output: Output) -> int:
     try:
         result = control.wait(triggered, options.timeout)
     except TimeoutError:
-        raise Failure(f"{name} hasn't ended within the timeout, and is still to run or finish. See `status`.") from None
+        raise ValueError(
+            f"{name} hasn't ended within the timeout, and is still to run or finish. See `status`."
+        ) from None
     lines = [line for past in result.passes for line in history_table.ending(past)]
     facts = {"occurrence": triggered.occurrence, "outcome": result.outcome, "passes": result.passes}
     _report(options, output, lines, triggered=True, **facts)
     return 0 if result.outcome is Outcome.SUCCEEDED else UNHEALTHY
 
 
+@command("run each past occurrence from START up to END, in order, while the schedule goes on", NAME, _BY, ZONE)
+@Option("start", nargs="?", metavar="START", help="a date or a time, or the like of '3d ago'")
+@Option("end", nargs="?", metavar="END", help="the same, or now; it is not included")
+@Option("--dry-run", action="store_true", help="only list the occurrences")
+@Option("--cancel", action="store_true", help="stop the backfill that is going")
 def backfill(options: Namespace, target: Target, output: Output) -> None:
     control, name = target.control, options.name
     if options.cancel:
         if options.start is not None or options.dry_run:
-            raise Failure("--cancel takes only a NAME.")
+            raise ValueError("--cancel takes only a NAME.")
         cancelled = control.cancel_backfill(name, by=options.by)
         sentence = f"Cancelled the backfill of {name}. A running pass will finish."
         _report(options, output, [sentence if cancelled else f"No backfill of {name} is going."], cancelled=cancelled)
         return
     if options.end is None:
-        raise Failure("A backfill needs a START and an END, such as 2027-01-01 2027-01-04, or '3d ago' now.")
+        raise ValueError("A backfill needs a START and an END, such as 2027-01-01 2027-01-04, or '3d ago' now.")
     zone = target.zone(options.timezone, name)
     start = times.read("START", options.start, zone, control.now)
     end = times.read("END", options.end, zone, control.now)
@@ -85,16 +108,18 @@ def backfill(options: Namespace, target: Target, output: Output) -> None:
     _report(options, output, lines, dry_run=options.dry_run, passes=plan.passes, occurrences=plan.occurrences)
 
 
+@command("override a chain's schedule, through any deploy", NAME, _BY, ZONE)
+@Option("schedule", nargs="?", metavar="SCHEDULE")
+@Option("--clear", action="store_true", help="end the override")
+@Option("--dry-run", action="store_true", help="only say what would run")
 def reschedule(options: Namespace, target: Target, output: Output) -> None:
     if options.clear == (options.schedule is not None):
-        raise Failure("Give a SCHEDULE, or --clear to go back to the declared one.")
+        raise ValueError("Give a SCHEDULE, or --clear to go back to the declared one.")
     chain = target.control.detail(options.name).status
     if options.dry_run:
-        zone = target.zone(options.timezone, options.name)
+        when = partial(times.exact, zone=target.zone(options.timezone, options.name))
         text = options.schedule or (chain.override.declared if chain.override else chain.schedule)
-        stored, lines = previews.override(
-            target.control, chain, text, options.timezone, partial(times.exact, zone=zone)
-        )
+        stored, lines = previews.override(target.control, chain, text, options.timezone, when)
         _report(options, output, lines, dry_run=True, schedule=stored)
         return
     new = None if options.clear else previews.typed_schedule(target.control, chain, options.schedule, options.timezone)
@@ -109,6 +134,8 @@ def reschedule(options: Namespace, target: Target, output: Output) -> None:
     _report(options, output, lines, schedule=chain.schedule, override=chain.override, next_at=chain.next_at)
 
 
+@command("interrupt the running pass", NAME, _BY)
+@Option("--token", type=number(1), metavar="N", help="only if it is the pass that `status NAME` showed")
 def cancel(options: Namespace, target: Target, output: Output) -> None:
     cancelled = target.control.cancel(options.name, token=options.token, by=options.by)
     sentence = f"Cancelled {options.name}. It stops by its lease's next renewal."
@@ -116,19 +143,24 @@ def cancel(options: Namespace, target: Target, output: Output) -> None:
     _report(options, output, [sentence if cancelled else missed], cancelled=cancelled)
 
 
+@command("delete an orphan or a run-time chain, with its state and history", NAME)
+@Option("--force", action="store_true", help="even if the code may declare it, and so make it anew")
 def remove(options: Namespace, target: Target, output: Output) -> None:
     target.control.remove(options.name, force=options.force)
     _report(options, output, [f"Removed {options.name}, with its state and history."], removed=True)
 
 
+@command("free a name that a rename has left taken", Option("name", metavar="OLD_NAME"))
 def release(options: Namespace, target: Target, output: Output) -> None:
     target.control.release(options.name)
     _report(options, output, [f"Released {options.name}. Don't deploy code from before the rename."], released=True)
 
 
+@command("delete the messages that wait for a lease", LEASE)
+@Option("--yes", action="store_true", help="confirm it; they will never run")
 def drop(options: Namespace, target: Target, output: Output) -> None:
     if not options.yes:
-        raise Failure("The messages would never run. `waiting LEASE` lists them, and --yes deletes them.")
+        raise ValueError("The messages would never run. `waiting LEASE` lists them, and --yes deletes them.")
     dropped = target.control.drop_waiting(options.name)
     _report(options, output, [f"Deleted {words.count(dropped, 'message')}."], dropped=dropped)
 

@@ -1,11 +1,10 @@
-"""The table of commands, and those that only read. The rest are in `actions`."""
+"""The commands that only read. The rest are in `actions`."""
 
 from __future__ import annotations
 
 import gc
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable
 from datetime import UTC, datetime
 from importlib.resources import files
 from itertools import islice
@@ -16,24 +15,31 @@ from .. import backends
 from ..backends.findings import Finding
 from ..operations import previews, selection, times, words
 from ..operations.overview import Overview
+from ..operations.selection import STATES
 from ..rules import grid
 from ..schedules import format_duration, parse_schedule, parse_zone, zone_data_version
-from . import actions, chain_details, history_table, lease_table, status_table
-from .failures import UNHEALTHY, Failure
-from .output import Cell, Output, Row
+from . import chain_details, history_table, lease_table, status_table
+from .arguments import LEASE, LIMIT, NAME, ZONE, Option, command, duration, number, zone_name
+from .output import UNHEALTHY, Cell, Output, Row
 from .target import Target
 
 #: Passes of each chain in the `upcoming` table, so that a fast chain doesn't hide the others.
 _UPCOMING_EACH = 3
 #: More messages than any line has room for.
 _ALL_WAITING = 10**8
+_MOST_OCCURRENCES = 10_000
 
 
 def run(options: Namespace, target: Target, output: Output) -> int:
-    """Gives the exit status. Errors are raised."""
-    return _COMMANDS[options.command](options, target, output) or 0
+    """Run the function that the parser chose, and give the exit status. Errors are raised."""
+    return options.function(options, target, output) or 0
 
 
+@command("show what runs next, what is late and why; with one chain's name, everything about it", LIMIT, ZONE)
+@Option("name", nargs="?", default="", metavar="NAME", help="the start of a name; * matches any text")
+@Option("--state", action="append", choices=STATES, metavar="STATE", help=f"repeatable: {', '.join(STATES)}")
+@Option("--problems", action="store_true", help="only the chains that `check` would name")
+@Option("--leases", action="store_true", help="the shared leases in use, in place of the chains")
 def _status(options: Namespace, target: Target, output: Output) -> None:
     control, limit = target.control, _limit(options)
     if options.leases:
@@ -45,7 +51,7 @@ def _status(options: Namespace, target: Target, output: Output) -> None:
     if detail:
         named = found = Overview(detail.status.at, [detail.status], [], [])
     else:
-        # Without a limit every match is listed, but a filter may leave no crowd to list.
+        # With no limit, every match must be read. A filter may drop all the crowds, so then they are counted first.
         named = selection.named(control, options.name, (limit or 0) if limit or states or options.problems else None)
         found = selection.narrowed(named, states, options.problems)
     if found.crowds and not limit:
@@ -75,7 +81,7 @@ def _status(options: Namespace, target: Target, output: Output) -> None:
 
 def _leases(options: Namespace, target: Target, output: Output, limit: int | None) -> None:
     if options.state or options.problems:
-        raise Failure("--leases takes only --limit, and a NAME to search for among leases and their holders.")
+        raise ValueError("--leases takes only --limit, and a NAME to search for among leases and their holders.")
     leases = selection.leases(target.control.leases(), options.name)
     if options.json:
         output.json(leases[: limit or None])
@@ -87,6 +93,7 @@ def _leases(options: Namespace, target: Target, output: Output, limit: int | Non
     output.sentences(map(_finding, target.control.findings()))
 
 
+@command("list the messages that wait for a lease, in order", LEASE, LIMIT)
 def _waiting(options: Namespace, target: Target, output: Output) -> None:
     found = target.control.waiting(options.name, _limit(options) or _ALL_WAITING)
     if options.json:
@@ -106,14 +113,15 @@ def _finding(finding: Finding) -> str:
     return f"{'Problem' if finding.needs_person else 'Note'}: {finding.message}"
 
 
+@command("exit with 0 if all is well, 1 naming each problem, or 2 if it can't tell")
 def _check(options: Namespace, target: Target, output: Output) -> int:
     control = target.control
-    selection.declared(control)  # If the app's declarations are wrong, this raises, since there is no telling.
+    selection.declared(control)  # This raises if the app's declarations are wrong, as health can't then be judged.
     fleet = selection.named(control)
     if options.json and any(crowd.problems for crowd in fleet.crowds):
         fleet = selection.named(control, limit=None)
     if not fleet.total:
-        raise Failure(target.no_chains())
+        raise ValueError(target.no_chains())
     findings = control.findings()
     troubled = selection.by_urgency(chain for chain in fleet.chains if chain.problems)
     orphans = [crowd for crowd in fleet.crowds if crowd.problems]
@@ -132,8 +140,18 @@ def _check(options: Namespace, target: Target, output: Output) -> int:
     return 0 if healthy else UNHEALTHY
 
 
+def _entry_number(text: str) -> int | str:
+    return text if text == "last" else number(1)(text)
+
+
+@command("list the latest passes of a chain or a step, and what people did to it", NAME, ZONE)
+@Option("--failures", action="store_true", help="only passes that failed or were lost")
+@Option("--actions", action="store_true", help="with --json, list actions too, as the table does")
+@Option("--entry", type=_entry_number, metavar="N", help="one pass in full, by its number or as `last`")
 def _history(options: Namespace, target: Target, output: Output) -> None:
     control, name = target.control, options.name
+    if options.failures and options.actions:
+        raise ValueError("--failures lists only passes. Give it or --actions, but not both.")
     if options.entry is not None:
         _entry(options, target, output)
         return
@@ -152,7 +170,9 @@ def _entry(options: Namespace, target: Target, output: Output) -> None:
     passes = target.control.history(options.name, failures=options.failures)
     past = next((past for past in passes if options.entry in ("last", past.number)), None)
     if past is None:
-        raise Failure(f"The history of {options.name} has no such entry. Without --entry, it lists those that it has.")
+        raise ValueError(
+            f"The history of {options.name} has no such entry. Without --entry, it lists those that it has."
+        )
     if options.json:
         output.json(past)
     else:
@@ -161,6 +181,12 @@ def _entry(options: Namespace, target: Target, output: Output) -> None:
         output.lines(history_table.in_full(name, past, target.zone(options.timezone or chain.zone)))
 
 
+@command("list what will run, in order", LIMIT)
+@Option("within", nargs="?", type=duration, default="24h", metavar="DURATION", help="(default: 24h)")
+@Option("name", nargs="?", default="*", metavar="NAME", help="only these chains; * matches any text")
+@Option("--from", dest="start", metavar="TIME", help="when the window opens (default: now)")
+@Option("--timezone", type=zone_name, metavar="ZONE", help="for times (default: the app's, or UTC)")
+@Option("--per-chain", type=number(0), metavar="N", help="rows for each chain, or 0 for all (default: 3; all as JSON)")
 def _upcoming(options: Namespace, target: Target, output: Output) -> None:
     control, zone = target.control, target.zone(options.timezone)
     start = None if options.start is None else times.read("--from", options.start, zone, control.now)
@@ -190,6 +216,11 @@ def _upcoming(options: Namespace, target: Target, output: Output) -> None:
     output.table((f"AT ({zone})", "IN", "CHAIN"), rows, footer)
 
 
+@command("explain a schedule and list its next occurrences")
+@Option("expression", metavar="EXPR")
+@Option("--timezone", metavar="ZONE", help="for a schedule with none (default: the app's, or UTC)")
+@Option("--after", default="now", metavar="TIME", help="a date and time (default: now)")
+@Option("--count", type=number(1, _MOST_OCCURRENCES), default=5, metavar="N", help="(default: 5)")
 def _next(options: Namespace, target: Target, output: Output) -> None:
     zone = target.zone(options.timezone)
     schedule = parse_schedule(options.expression, zone)
@@ -204,6 +235,7 @@ def _next(options: Namespace, target: Target, output: Output) -> None:
         output.lines([rules + schedule.explain(), *(f"  {time:%a} {time.isoformat(' ')}" for time in found), *end])
 
 
+@command("print the SQL that creates the Postgres backend's tables")
 def _schema(options: Namespace, target: Target, output: Output) -> None:
     # Not through `PostgresBackend.schema()`: whoever applies the SQL may not have psycopg.
     sql = files(backends).joinpath("postgres.sql").read_text()
@@ -213,6 +245,13 @@ def _schema(options: Namespace, target: Target, output: Output) -> None:
         output.lines(sql.splitlines())
 
 
+@command("serve the dashboard")
+@Option("--port", type=number(0, 65535), default=8787, metavar="N", help="(default: 8787)")
+@Option(
+    "--host", default="127.0.0.1", metavar="ADDRESS", help="any but loopback needs $DRAMATIQ_RECURRING_WEB_PASSWORD"
+)
+@Option("--trace-url", metavar="TEMPLATE", help="a link to each trace, with {trace_id} in it")
+@Option("--read-only", action="store_true", help="allow no actions")
 def _web(options: Namespace, target: Target, output: Output) -> None:
     from ..web.server import serve
 
@@ -220,24 +259,3 @@ def _web(options: Namespace, target: Target, output: Output) -> None:
     serve(
         target.control, host=options.host, port=options.port, trace_url=options.trace_url, read_only=options.read_only
     )
-
-
-_COMMANDS: dict[str, Callable[[Namespace, Target, Output], int | None]] = {
-    "status": _status,
-    "check": _check,
-    "waiting": _waiting,
-    "history": _history,
-    "upcoming": _upcoming,
-    "pause": actions.pause_or_resume,
-    "resume": actions.pause_or_resume,
-    "trigger": actions.trigger,
-    "backfill": actions.backfill,
-    "reschedule": actions.reschedule,
-    "cancel": actions.cancel,
-    "remove": actions.remove,
-    "release": actions.release,
-    "drop": actions.drop,
-    "next": _next,
-    "web": _web,
-    "schema": _schema,
-}

@@ -1,4 +1,4 @@
-"""Everything that a command prints. Keys, errors and reasons are anyone's text, so all of it is made inert here."""
+"""What a command prints and exits with. Keys, errors and reasons are anyone's text, so all of it is made inert here."""
 
 from __future__ import annotations
 
@@ -13,7 +13,12 @@ from typing import NamedTuple, TextIO
 import msgspec
 from rich.cells import cell_len
 
-from ..errors import masked
+from ..errors import BackendError, ChainNotFound, masked
+
+#: The exit status when `check` finds a problem, or the pass that `trigger` waited for doesn't succeed.
+UNHEALTHY = 1
+#: The exit status of every error, so that a script can tell an error from an unhealthy fleet.
+CANNOT_TELL = 2
 
 GAP = 2
 OUTCOME_STYLES = {"succeeded": "green", "failed": "red", "lost": "red", "skipped": "dim", "cancelled": "yellow"}
@@ -42,6 +47,14 @@ def inert(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def one_line(error: BaseException) -> str:
+    """An error as a command reports it. An app's errors and argparse's can quote a URL, so passwords are masked."""
+    text = " ".join(filter(None, map(str.strip, str(error).splitlines())))
+    if not text or not isinstance(error, BackendError | ChainNotFound | ValueError | ImportError):
+        text = f"{type(error).__name__}: {text}".removesuffix(": ")
+    return masked(text)
+
+
 def width_of(text: str) -> int:
     return cell_len(inert(text))
 
@@ -62,7 +75,7 @@ class Output:
     def json(self, value: object) -> None:
         text = msgspec.json.encode(value).decode()
         if masked(text) != text:
-            # Each string by itself, or what looks like a password might run on into the next.
+            # Each string is masked by itself, or what looks like a password might run on into the next string.
             text = _STRING.sub(lambda match: json.dumps(masked(json.loads(match[0]))), text)
         if not text.isascii() or "\x7f" in text:
             # JSON lets through control characters that some terminals obey.
@@ -114,6 +127,6 @@ class Output:
             self._stream.write(text)
             self._stream.flush()
         except BrokenPipeError:
-            # The reader has seen enough. Python flushes again as it exits, and would complain then.
+            # The program that reads the output has gone. Python flushes again as it exits, and would complain then.
             with open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())

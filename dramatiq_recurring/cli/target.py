@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from functools import cached_property, partial
 from importlib import import_module
 from zoneinfo import ZoneInfo
@@ -20,7 +20,7 @@ from ..declaring import environment
 from ..middleware import Recurring, get_recurring
 from ..operations.control import Control
 from ..schedules import parse_zone
-from .failures import Failure, one_line
+from .output import one_line
 
 
 class Target:
@@ -39,7 +39,7 @@ class Target:
             with redirect_stdout(sys.stderr):
                 broker = self._load()
         except (Exception, SystemExit) as error:
-            raise Failure(f"The app can't be imported: {one_line(error)}") from error
+            raise ValueError(f"The app can't be imported: {one_line(error)}") from error
         return get_recurring(broker)
 
     @cached_property
@@ -47,7 +47,9 @@ class Target:
         if self.app is not None:
             return self.app
         if not self._url:
-            raise Failure("Say where the chains are, with --app MODULE, --backend URL or DRAMATIQ_RECURRING_BACKEND.")
+            raise ValueError(
+                "Say where the chains are, with --app MODULE, --backend URL or DRAMATIQ_RECURRING_BACKEND."
+            )
         self._store = Store(backend_for_url(self._url, self._namespace), Clock())
         return Control(self._store)
 
@@ -66,20 +68,14 @@ class Target:
             self._store.backend.close()
 
 
-@contextmanager
-def from_options(options: Namespace) -> Iterator[Target]:
-    if options.app is not None:
-        if options.backend is not None or options.namespace is not None:
-            raise Failure("An app has its own backend and namespace. Give --app, or --backend and --namespace.")
-        target = Target(partial(_import_app, options.app, options.modules))
-    elif options.modules:
-        raise Failure("--import adds a module to an app. Give --app too.")
-    else:
-        target = Target(None, _setting(options.backend, "BACKEND"), _setting(options.namespace, "NAMESPACE"))
-    try:
-        yield target
-    finally:
-        target.close()
+def from_options(options: Namespace) -> Target:
+    if options.app is None:
+        if options.modules:
+            raise ValueError("--import adds a module to an app. Give --app too.")
+        return Target(None, _setting(options.backend, "BACKEND"), _setting(options.namespace, "NAMESPACE"))
+    if options.backend is not None or options.namespace is not None:
+        raise ValueError("An app has its own backend and namespace. Give --app, or --backend and --namespace.")
+    return Target(partial(_import_app, options.app, options.modules))
 
 
 def _setting(given: str | None, name: str) -> str:

@@ -15,7 +15,7 @@ from django.views.decorators.csrf import csrf_exempt
 
 from ..middleware import get_recurring
 from ..web import Access, Dashboard
-from .project import load_project
+from . import load_project
 
 PERMISSION = "dramatiq_recurring.act"
 
@@ -29,7 +29,7 @@ def _authorize(request: Any) -> tuple[Access, str]:
 
 @cache
 def _dashboard() -> Dashboard:
-    # To know which chains are missing, as `manage.py recurring check` does. A web server may lack what tasks import.
+    # The actors tell which chains are missing. A web server may lack what they import, and then does without them.
     with suppress(ImportError):
         load_project()
     trace_url = getattr(settings, "DRAMATIQ_RECURRING_TRACE_URL", None)
@@ -48,16 +48,11 @@ def _view(request: HttpRequest, rest: str) -> HttpResponse:
         "wsgi.input": BytesIO(request.body),
         "django.user": request.user,
     }
-    response = HttpResponse()
+    # Imported after `..web`, whose error names the extra that supplies it.
+    from werkzeug.wrappers import Response
 
-    def start_response(status: str, headers: list[tuple[str, str]], exc_info: object = None) -> Any:
-        response.status_code = int(status[:3])
-        for name, value in headers:
-            response[name] = value
-
-    # Django reads the chunks and closes their source.
-    response.content = _dashboard()(environ, start_response)
-    return response
+    answer = Response.from_app(_dashboard(), environ, buffered=True)
+    return HttpResponse(answer.get_data(), status=answer.status_code, headers=dict(answer.headers))
 
 
 def _as_wsgi(text: str) -> str:

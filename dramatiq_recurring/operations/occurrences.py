@@ -15,6 +15,7 @@ from ..rules.records import Record
 from ..rules.terms import jitter, terms
 from ..rules.units import SECOND, from_datetime, to_datetime
 from ..schedules import parse_zone
+from .times import exact
 
 BACKFILL_LIMIT = 10_000
 
@@ -29,13 +30,11 @@ def instant(label: str, moment: object) -> int:
 
 def written(chain: Chain, moment: int) -> str:
     """ISO text to the second, in the zone of the chain's schedule."""
-    zone = grid.zone(chains.schedule(chain))
-    when = to_datetime(moment - moment % SECOND)
-    return (when.astimezone(parse_zone(zone)) if zone else when).isoformat()
+    return exact(to_datetime(moment), parse_zone(grid.zone(chains.schedule(chain)) or "UTC"))
 
 
 def usual(chain: Chain) -> Cursor:
-    """The cursor of the schedule that past occurrences belong to. An override that moves one run has none."""
+    """The cursor of the schedule that past occurrences belong to: a recurring override's, or else the declared one."""
     return (cursors.of_kinds(chain, Kind.OVERRIDE) or cursors.of_kinds(chain, *DECLARED))[0]
 
 

@@ -52,12 +52,9 @@ def admit(request: Request, authorize: Authorize) -> Visitor:
 def require_acting(request: Request, visitor: Visitor) -> None:
     if not visitor.may_act:
         raise Forbidden("You may view chains, but not act on them.")
-    if request.method == "POST":
-        _refuse_cross_site(request)
-
-
-def _refuse_cross_site(request: Request) -> None:
-    """Pages can't forge either header, so this needs no token, and no secret for a server's processes to share."""
+    if request.method != "POST":
+        return
+    # Pages can't forge either header, so this needs no token, and no secret for a server's processes to share.
     site = request.headers.get("Sec-Fetch-Site")
     if site is not None:
         if site != "same-origin":

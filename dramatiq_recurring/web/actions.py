@@ -16,7 +16,7 @@ from . import access
 from .formats import both_clocks, link, zone_or_utc
 from .shared import Shared
 
-#: It carries a key of `OUTCOMES` to the next page, once. An address could be shared, or made up.
+#: Carries a key of `OUTCOMES` to the next page, once. In the address, the key could be shared or made up.
 OUTCOME_COOKIE = "recurring_done"
 OUTCOMES = {
     "pause": "Paused. A running pass will finish.",
@@ -34,14 +34,15 @@ OUTCOMES = {
     "drop": "The messages are deleted.",
     "no-line": "No message was waiting, so nothing was deleted.",
 }
-#: The next page after an action that needs no readable chain: a corrupt one can be removed, and `drop` names a lease.
+#: The page that follows each action that has no chain's page to return to. These don't read a chain first either,
+#: since a corrupt one can be removed, and `drop` names a lease.
 _ENDS_AT = {"remove": "overview", "drop": "leases"}
 
 
 class Actions:
     """Each action gives a key of `OUTCOMES` if that is other than its own name."""
 
-    def __init__(self, control: Control, shared: Shared) -> None:
+    def __init__(self, app: Flask, control: Control, shared: Shared) -> None:
         self._control, self._shared = control, shared
         self._actions: dict[str, Callable[[str, str], object]] = {
             "pause": lambda name, by: control.pause(name, _field("reason"), by=by),
@@ -58,8 +59,6 @@ class Actions:
             "release": lambda name, by: control.release(_field("old")),
             "drop": lambda name, by: control.drop_waiting(name) or "no-line",
         }
-
-    def add_to(self, app: Flask) -> None:
         app.add_url_rule("/chain/<action>", view_func=self.act, methods=["GET", "POST"])
         app.add_url_rule("/lease/drop", view_func=self.act, methods=["GET", "POST"], defaults={"action": "drop"})
 
@@ -75,7 +74,7 @@ class Actions:
             return render_template("ask.html", action=action, name=name, chain=chain, **context)
 
         try:
-            # `Control` would take a name that is no chain's as a pattern.
+            # This refuses a name that is no chain's, which `Control` would take as a pattern and act on many.
             if action not in _ENDS_AT:
                 chain = self._control.detail(name, exact=True).status
                 g.now = chain.at
@@ -86,7 +85,7 @@ class Actions:
         except (ValueError, ChainNotFound) as error:
             if chain is None and not begun:
                 raise
-            # A schedule's error may give a time to type, and a schedule takes only ISO times.
+            # Times in the error go into the reader's zone, but a schedule's stay ISO, as they may be there to copy.
             when = both_clocks(chain.schedule if chain else "")
             cause = error if action == "reschedule" else times.rewritten(str(error), when)
             return ask(failure="Nothing was done.", cause=cause, refused=isinstance(error, ValueError)), 400

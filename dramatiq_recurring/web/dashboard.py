@@ -53,8 +53,8 @@ class Dashboard:
         for kind in (HTTPException, ChainNotFound, BackendError):
             app.register_error_handler(kind, _explain)
         shared = Shared()
-        Pages(recurring, shared).add_to(app)
-        Actions(recurring, shared).add_to(app)
+        Pages(app, recurring, shared)
+        Actions(app, recurring, shared)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         return self._app(environ, start_response)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from flask import Flask, Response, abort, g, render_template, request
 
@@ -44,24 +45,13 @@ class Page(Generic[T]):
         self.rows, self.others = rows[first : first + size], [*rows[:first], *rows[first + size :]]
 
 
-class _Choice(NamedTuple):
-    """What the request's actor, search and state leave of a survey. The counts are before the state narrows it."""
-
-    counts: dict[str, int]
-    rows: Sequence[Row]
-    #: The chosen chains that are only counted, and that no row stands for.
-    crowds: list[Crowd]
-
-
 class _NotYet(Exception):
     """A page needs a reading that has never ended."""
 
 
 class Pages:
-    def __init__(self, control: Control, shared: Shared) -> None:
+    def __init__(self, app: Flask, control: Control, shared: Shared) -> None:
         self._control, self._shared = control, shared
-
-    def add_to(self, app: Flask) -> None:
         app.add_url_rule("/", view_func=self.overview)
         for view in (self.timeline, self.chain, self.leases, self.lease, self.workers):
             app.add_url_rule(f"/{view.__name__}", view_func=view)
@@ -69,10 +59,10 @@ class Pages:
 
     def overview(self) -> Response:
         found = _value(self._survey())
-        chosen = self._chosen(found)
-        tags = [tag for tag in _TAGS if chosen.counts[tag] or tag in (*_STEADY, request.args.get("state"))]
-        page = Page(chosen.rows, ROWS)
-        return self._render("overview.html", found.at, survey=found, chosen=chosen, tags=tags, page=page)
+        counts, rows, crowds = self._chosen(found)
+        tags = [tag for tag in _TAGS if counts[tag] or tag in (*_STEADY, request.args.get("state"))]
+        page = Page(rows, ROWS)
+        return self._render("overview.html", found.at, survey=found, counts=counts, crowds=crowds, tags=tags, page=page)
 
     def timeline(self) -> Response:
         window = request.args.get("window")
@@ -125,19 +115,23 @@ class Pages:
     def _survey(self) -> Reading[Survey]:
         return self._shared.get("survey", lambda: Survey(self._control))
 
-    def _chosen(self, found: Survey) -> _Choice:
+    def _chosen(self, found: Survey) -> tuple[Counter[str], Sequence[Row], list[Crowd]]:
+        """What the request's actor, search and state leave of a survey: counts, rows, and crowds that are in no row.
+
+        The counts ignore the state, since they label the links to the other states.
+        """
         actor, state, search = request.args.get("actor", ""), request.args.get("state", ""), _search()
         if state and state not in _TAGS:
             abort(400, f"There is no state {state[:40]!r}. Choose from {', '.join(_TAGS)}.")
         if not (actor or state or search):
-            return _Choice(found.counts, found.rows, [])
+            return found.counts, found.rows, []
         chains, crowds = found.chains, [crowd for crowd in found.crowds if actor in ("", crowd.actor)]
         if search:
             chains, crowds = found.search(search, self._look_up(search, crowds) if crowds else ()), []
         if actor:
             chains = [chain for chain in chains if chain.run_time and chain.steps[0] == actor]
         state = state or selection.ALL
-        return _Choice(
+        return (
             selection.counts(chains, crowds),
             [chain for chain in chains if state in selection.tags(chain)],
             [crowd for crowd in crowds if state in selection.tags(crowd)],

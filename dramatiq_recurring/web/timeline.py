@@ -31,7 +31,8 @@ WINDOWS = {
     "24h": (24 * _HOUR, 4 * _HOUR, _HOUR),
     "7d": (168 * _HOUR, 24 * _HOUR, _HOUR),
 }
-#: This divides every longer slice, and the hours of every zone, so one count serves any reader.
+#: Passes are counted in ticks of at most this. It divides every longer slice and every zone's offset, so one count
+#: serves readers in any zone.
 _LONGEST_TICK = 3 * _MINUTE
 _EPOCH = datetime.fromtimestamp(0, UTC)
 #: In the order drawn, so that a failure is never covered. A lane is 100 high.
@@ -40,7 +41,7 @@ _FLOOR = 76
 
 
 class Lane(NamedTuple):
-    """It refers to no group, which would keep a whole survey in memory for as long as the timeline."""
+    """One row of the timeline. It has no `Group`, which would keep a whole survey in memory along with it."""
 
     name: str
     #: None for a group, which has `size` chains.
@@ -102,7 +103,7 @@ class Timeline:
         coming = [("due", max(to_datetime(tick * self._tick), self.now), takes, n) for tick, n in due.passes.items()]
         filled = Counter[tuple[str, int]]()
         for kind, start, duration, number in (*ended, *running, *coming):
-            # Not the slice in which it ends, or a brief pass that straddles two would look like a long one.
+            # A mark's width comes from the duration, or a brief pass that straddles two slices would look long.
             first = (start - self.start) // self.slice
             for index in range(max(first, 0), min(first + duration // self.slice + 1, SLICES)):
                 filled[kind, index] += number

@@ -8,15 +8,14 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError
 
 from ....cli import arguments, commands
-from ....cli.failures import CANNOT_TELL, one_line
-from ....cli.output import Output, inert
+from ....cli.output import CANNOT_TELL, Output, inert, one_line
 from ....cli.target import Target
-from ...project import load_project
+from ... import load_project
 
 
 class Command(BaseCommand):  # type: ignore[misc]
     help = "See and control recurring Dramatiq actors."
-    # A failed system check exits with 1, which from `check` means an unhealthy chain.
+    # Django's checks are left out. One that failed would exit with 1, which from our `check` means an unhealthy chain.
     requires_system_checks = ()
 
     def add_arguments(self, parser: ArgumentParser) -> None:
