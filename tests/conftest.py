@@ -4,6 +4,7 @@ import uuid
 import pytest
 
 from dramatiq_recurring.backends import MemoryBackend, backend_for_url
+from tests.restartable import RestartableBackend
 
 from . import servers
 from .fleet import Fleet
@@ -77,7 +78,7 @@ def world(backend, handoff):
 @pytest.fixture
 def quick_world():
     """The same in memory alone, for long stretches of time and for what no backend affects."""
-    with World(MemoryBackend(), handoff=True) as world:
+    with World(RestartableBackend(), handoff=True) as world:
         yield world
 
 

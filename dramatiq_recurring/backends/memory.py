@@ -1,11 +1,7 @@
 """A backend inside one process, for tests and demos."""
 
-from __future__ import annotations
-
-import copy
 import threading
 import time
-from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -24,48 +20,24 @@ class MemoryBackend(Backend):
         self._index: dict[str, tuple[str, int]] = {}
         self._history: defaultdict[str, dict[int, bytes]] = defaultdict(dict)
         self._beacons: dict[Beacon, str] = {}
-        self._run = self._lineage = 1
-
-    def snapshot(self) -> MemoryBackend:
-        """A copy of the data, for `restart`."""
-        saved = MemoryBackend()
-        with self._lock:
-            saved._load(self)
-        return saved
-
-    def restart(self, snapshot: MemoryBackend | None = None) -> None:
-        """Drop every presence, as a server would. With a snapshot, go back to it, as after a crash."""
-        with self._lock:
-            self._run += 1
-            self._beacons.clear()
-            if snapshot is not None:
-                self._lineage += 1
-                self._load(snapshot)
-
-    def _load(self, other: MemoryBackend) -> None:
-        self._rows, self._index, self._history = dict(other._rows), dict(other._index), copy.deepcopy(other._history)
+        self._run = "1"
 
     def read(
         self, keys: Sequence[str], partitions: Sequence[str] = (), until: int = 0, limit: int = 0
     ) -> tuple[int, list[Row], str]:
         with self._lock:
             rows = [self._rows[key] for key in keys if key in self._rows]
-            if partitions:
-                order = {partition: position for position, partition in enumerate(partitions)}
-                index = self._index.items()
-                due = sorted(
-                    (order[partition], at, key) for key, (partition, at) in index if at <= until and partition in order
-                )
-                rows += [self._rows[key] for _, _, key in due[:limit]]
+            due = self._due(partitions, -1, until)
+            rows += [self._rows[key] for found in due.values() for _, key in found][:limit]
             size = 0
             for count, row in enumerate(rows, 1):
                 if (size := size + len(row[2])) >= BATCH_BYTES:
                     del rows[count:]
-            return time.time_ns() // 1000, rows, str(self._run)
+            return time.time_ns() // 1000, rows, self._run
 
     def commit(self, version: str, changes: Sequence[Sequence[Write]], run: str = "") -> tuple[int, list[bool]]:
         with self._lock:
-            same_run = run in ("", str(self._run))
+            same_run = run in ("", self._run)
             return time.time_ns() // 1000, [same_run and self._change(version, writes) for writes in changes]
 
     def _change(self, version: str, writes: Sequence[Write]) -> bool:
@@ -89,20 +61,23 @@ class MemoryBackend(Backend):
             return iter([row for key, row in self._rows.items() if key.startswith(prefix)])
 
     def count(self, bounds: Sequence[int], partitions: Sequence[str] | None = None) -> dict[str, list[int]]:
-        times = defaultdict[str, list[int]](list)
-        for partition, at in sorted(self._index.copy().values()):
-            if partitions is None or partition in partitions:
-                times[partition].append(at)
-        return {partition: [bisect_right(found, bound) for bound in bounds] for partition, found in times.items()}
+        if partitions is None:
+            partitions = sorted({partition for partition, _ in self._index.copy().values()})
+        found = self._due(partitions, -1, 2**63).items()
+        return {name: [sum(at <= bound for at, _ in due) for bound in bounds] for name, due in found if due}
 
     def indexed(
         self, partitions: Sequence[str], after: int, until: int, limit: int, every: int = 1
     ) -> list[tuple[int, str]]:
-        found = defaultdict[str, list[tuple[int, str]]](list)
-        for key, (partition, at) in self._index.copy().items():
-            if after < at <= until:
-                found[partition].append((at, key))
-        return sorted(each for partition in partitions for each in sorted(found[partition])[::every])[:limit]
+        return sorted(each for found in self._due(partitions, after, until).values() for each in found[::every])[:limit]
+
+    def _due(self, partitions: Sequence[str], after: int, until: int) -> dict[str, list[tuple[int, str]]]:
+        """Each partition's times in that range, earliest first, with their keys."""
+        due: dict[str, list[tuple[int, str]]] = {partition: [] for partition in partitions}
+        for key, (partition, at) in self._index.copy().items() if partitions else ():
+            if after < at <= until and partition in due:
+                due[partition].append((at, key))
+        return {partition: sorted(found) for partition, found in due.items()}
 
     def names(self, prefix: str, limit: int, start: str = "") -> list[str]:
         return sorted(key for key, _, _ in self.scan(prefix) if key >= start)[:limit]
@@ -115,7 +90,7 @@ class MemoryBackend(Backend):
             return list(self._history.get(key, {}).values())
 
     def identity(self) -> Identity:
-        return Identity(str(self._run), str(self._lineage))
+        return Identity(self._run, self._run)
 
     def appear(self, worker: str) -> Beacon:
         with self._lock:
@@ -124,7 +99,7 @@ class MemoryBackend(Backend):
 
     def present(self, workers: Sequence[str]) -> tuple[str, set[str]]:
         with self._lock:
-            return str(self._run), set(self._beacons.values()).intersection(workers)
+            return self._run, set(self._beacons.values()).intersection(workers)
 
     def close(self) -> None:
         pass

@@ -8,7 +8,7 @@ import redis
 from msgspec.structs import replace
 
 from dramatiq_recurring import current_pass
-from dramatiq_recurring.backends import MemoryBackend, backend_for_url, continuity
+from dramatiq_recurring.backends import backend_for_url, continuity
 from dramatiq_recurring.backends.base import Write
 from dramatiq_recurring.backends.clock import Clock
 from dramatiq_recurring.backends.store import Apply, Store
@@ -19,6 +19,7 @@ from dramatiq_recurring.rules.chain_records import Outcome
 from dramatiq_recurring.rules.outcomes import Ending
 from dramatiq_recurring.rules.records import lease_key
 from tests import servers
+from tests.restartable import RestartableBackend
 from tests.world import World
 
 from .kit import eventually, found, warnings
@@ -26,7 +27,7 @@ from .kit import eventually, found, warnings
 
 class InMemory:
     def __init__(self):
-        self.backend = MemoryBackend()
+        self.backend = RestartableBackend()
 
     def save(self):
         self._saved = self.backend.snapshot()

@@ -8,9 +8,9 @@ from unittest import mock
 
 from dramatiq import Message
 
-from dramatiq_recurring.backends import MemoryBackend
 from dramatiq_recurring.rules.units import from_datetime
 from dramatiq_recurring.worker.waiting.sent import SENT
+from tests.restartable import RestartableBackend
 
 from .excuses import TO_VOUCH, Excuses, Kind, Rollback, Trouble
 from .model import Model, Violation
@@ -28,7 +28,7 @@ class World:
     def __init__(self, seed, app, size=SIZE):
         self.app, self.release = app, app.releases[0]
         self.timeline = Timeline(seed)
-        self.backend = MemoryBackend()
+        self.backend = RestartableBackend()
         self.excuses = Excuses(self.timeline)
         self.model = Model(self.timeline, app, self.excuses)
         self.operator = Operator(self)

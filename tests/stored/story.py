@@ -18,8 +18,8 @@ import dramatiq
 from msgspec.structs import asdict
 
 from dramatiq_recurring import current_pass
-from dramatiq_recurring.backends import MemoryBackend
 from tests.fleet import ROOT
+from tests.restartable import RestartableBackend
 from tests.world import START, World
 
 from .features import every_field, of_message, of_record
@@ -27,7 +27,7 @@ from .features import every_field, of_message, of_record
 JOBS = "[actors.retired]\nenabled = false\n"
 
 
-class Recorder(MemoryBackend):
+class Recorder(RestartableBackend):
     """Keeps each key's latest write and its history, and the first write to show each feature."""
 
     def __init__(self):
