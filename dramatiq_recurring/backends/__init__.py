@@ -1,7 +1,5 @@
 """Where chains and leases are stored. `RedisBackend` and `PostgresBackend` are in the submodules of those names."""
 
-from __future__ import annotations
-
 import re
 import sys
 

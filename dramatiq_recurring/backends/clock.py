@@ -1,7 +1,5 @@
 """The backend's time, as this process can know it. The host's wall clock is never read."""
 
-from __future__ import annotations
-
 import time
 
 

@@ -1,7 +1,5 @@
 """Notices that a backend has lost its data or may have gone back in time, and keeps what this process knew before."""
 
-from __future__ import annotations
-
 import threading
 
 from ..rules import rollbacks
@@ -11,7 +9,7 @@ from ..rules.records import CHAIN_PREFIX, DIRECTORY_KEY, LEASE_PREFIX, Record
 from .base import INFERRED, Identity
 from .cache import Cache, Snapshot
 
-#: Of the watched records over this many bytes, only so many are kept with their state.
+#: To bound memory, only `_MOST_HEAVY` watched records of over `_HEAVY` bytes are kept with their saved state.
 _HEAVY, _MOST_HEAVY = 4096, 128
 
 
@@ -19,7 +17,7 @@ class Continuity:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._lock = threading.Lock()
-        #: The server that the data was last compared with. No other takes this process's writes.
+        #: The server that the data was last compared with. Any other refuses this process's writes.
         self.server = Identity("", "")
         self.compared = False
         #: When the backend last lost data or may have, and when it was last proved to. 0 for never.
@@ -60,7 +58,7 @@ class Continuity:
                 emptied_at = now
             if went_back:
                 lost_at = emptied_at
-            # A time that the clock has since stepped back behind would hold up every claim.
+            # If the clock has stepped back, the time of an earlier loss lies in the future, and would hold up claims.
             horizon = now + rollbacks.SETTLING
             if self.emptied_at > horizon:
                 self.emptied_at = self.lost_at = 0

@@ -1,9 +1,8 @@
 """Counts chains by the index, so that only those that may have something to report need be read."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
+from ..rules.format_1 import RESTING
 from ..rules.health import Standing
 from ..rules.units import NEVER
 from .store import Store
@@ -13,8 +12,7 @@ from .writes import PAUSES, actor_of
 MOST = 100_000
 #: The standings of chains that have no problem. For a calm one, that holds until its time in the index.
 _COUNTED = (Standing.CALM, Standing.PAUSED, Standing.ENDED)
-#: Only stored format 1 has chains that are "resting".
-_RUN_TIME = (*_COUNTED, Standing.STORED, "resting")
+_RUN_TIME = (*_COUNTED, Standing.STORED, RESTING)
 
 
 class Count:

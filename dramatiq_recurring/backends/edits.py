@@ -1,7 +1,5 @@
 """Changes to records, as the store carries them out."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from ..rules.records import Record

@@ -1,7 +1,5 @@
 """What is wrong with a backend or a fleet, rather than with one chain."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 

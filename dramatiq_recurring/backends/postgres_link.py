@@ -32,9 +32,9 @@ _SETTINGS: dict[str, Any] = {
     "client_encoding": "UTF8",
     "fallback_application_name": _POOL_NAME,
 }
-#: Seconds by which the server gives up on a statement before we do. Waiting for a lock, it wouldn't notice us go.
+#: The server gives up on a statement this many seconds before we do. While it waits for a lock it can't see us leave.
 _MARGIN = 0.2
-# Only Postgres 14 and later have the setting.
+# Keeps the server from closing the idle presence connection. Only Postgres 14 and later have the setting.
 _STAY = "SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'idle_session_timeout'"
 # The default, epoll, takes three more system calls to wait on one socket.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
@@ -179,7 +179,7 @@ class Link:
             kwargs=_SETTINGS,
             name=_POOL_NAME,
             min_size=1,
-            # And one for presence.
+            # Presence takes one more connection, outside the pool.
             max_size=11,
             # The pool's own backoff grows to minutes. Giving up early lets the next call start afresh.
             reconnect_timeout=1,
@@ -188,7 +188,7 @@ class Link:
 
 
 def _is_well_formed(url: str) -> bool:
-    """False too if part of a password may have been taken for something else, which an error would then quote."""
+    """Whether libpq reads the URL, and takes no part of a password for something that an error would quote."""
     try:
         settings = psycopg.conninfo.conninfo_to_dict(url)
     except psycopg.Error:

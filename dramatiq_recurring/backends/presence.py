@@ -4,8 +4,6 @@ A proxy closes a connection that carries nothing, and a process that is inside a
 has heard nothing for a while pings all these connections through the server.
 """
 
-from __future__ import annotations
-
 import threading
 
 from ..rules import leases
@@ -20,7 +18,7 @@ _PING_EVERY, _LONGEST_GAP = 6 * SECOND, 18 * SECOND
 _TO_NOTICE = 2 * SECOND
 #: How often a process checks that it is still seen, or asks again where presence was refused.
 _CHECK_EVERY = 30 * SECOND
-#: Ends the stamp of a process that may be behind a proxy.
+#: A process that may be behind a proxy puts this at the end of its `stamp`.
 _INDIRECT = "~"
 
 
@@ -29,7 +27,7 @@ class Presence:
 
     def __init__(self, backend: Backend, clock: Clock) -> None:
         self._backend, self._clock = backend, clock
-        #: For this process's holds: the run of the server on which others can see it. Empty if they can't.
+        #: What this process writes in its holds: the run of the server on which others can see it, or else empty.
         self.stamp = ""
         #: Why the server gives this process no presence, and the cure.
         self.lacking = ""
@@ -95,7 +93,7 @@ class Presence:
         self._check_at = self._clock.monotonic() + _CHECK_EVERY
 
     def _is_seen(self, worker: str) -> bool:
-        """Only being seen, as another process would look, proves that the connection counts."""
+        """Look for this process as another would, which alone proves that it is present, and set `stamp` if it is."""
         run, present = self._backend.present([worker])
         with self._lock:
             if not run or worker not in present or self._beacon is None:

@@ -1,7 +1,5 @@
 """The worker processes that have lately said that they are alive."""
 
-from __future__ import annotations
-
 from urllib.parse import unquote
 
 from ..rules.fleet_records import PROCESS_PREFIX, Process

@@ -1,7 +1,5 @@
 """Reads records, and learns from each read what the backend's time is and whether it has gone back."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import islice
@@ -28,9 +26,9 @@ BATCH = 500
 NONSENSE = (ValueError, LookupError, ArithmeticError, TypeError)
 #: Every read fetches these too.
 _ALWAYS = (FLEET_KEY, SERVER_KEY, DIRECTORY_KEY)
-#: Seconds for which the server's cautions stand.
+#: Seconds for which the server's cautions are kept before it is asked again.
 _CAUTIONS_STAND = 30.0
-#: Beside an old snapshot, `read_due` looks back this far, and at all times no more often than this.
+#: Beside an old Postgres snapshot, `read_due` looks back `_LOOK_BACK`, and at the whole index every `_LOOK_AT_ALL`.
 _LOOK_BACK, _LOOK_AT_ALL = 10 * SECOND, 30 * SECOND
 _CHAIN_PARTITIONS = ("declared:", "stored:", "calm:")
 
@@ -113,7 +111,7 @@ class Reader:
         after, look_at_all_at = self._polls.get(age, (-1, began))
         due = self.backend.indexed(of_chains, -1 if began >= look_at_all_at else after, until, limit)
         if began >= look_at_all_at:
-            # Such looks take at most a fiftieth of the time.
+            # A look at the whole index is slow, so such looks are spaced to take at most a fiftieth of the time.
             look_at_all_at = began + max(_LOOK_AT_ALL, 50 * (self.clock.monotonic() - began))
         self._polls[age] = due[-1][0] - 1 if len(due) == limit else until - _LOOK_BACK, look_at_all_at
         others = [each for each in partitions if each not in of_chains]
@@ -166,7 +164,7 @@ class Reader:
             server = self.backend.identity()
             if server.run != run or (server.replica and continuity.compared):
                 raise BackendError(f"The backend's calls reach another server than before. {NOT_PRIMARY}")
-        # These seldom change, and decoding them would be most of the cost of a small read.
+        # The records that every read fetches seldom change, and decoding them would be most of a small read's cost.
         known = dict(zip(_ALWAYS, (before, self.server, self._directory), strict=True))
         found, size = Found(), 0
         for key, version, data in rows:
@@ -175,7 +173,7 @@ class Reader:
             size += len(data)
         self.fleet, self.server = fleet, stored = found.get(FLEET_KEY, MISSING), found.get(SERVER_KEY, MISSING)
         if server.replica:
-            # It lags, and has a run of its own, so a comparison would take it for a rollback.
+            # A replica lags, and has a run of its own, so a comparison would take it for a rollback.
             continuity.server = server
         else:
             continuity.compare(server, stored.record.server, before.record, fleet.record, now, self.clock.now())
@@ -224,5 +222,5 @@ def _open(key: str, version: str, data: bytes) -> Snapshot:
     except Newer as newer:
         return Snapshot(version, replace(BLANK, fleet=UNKNOWN) if key == FLEET_KEY else BLANK, str(newer), len(data))
     except Unreadable as corrupt:
-        # Workers write these two anew from what they know, so a damaged one needn't stop them all.
+        # Workers can write the fleet's and the server's records anew, so a damaged one of those counts as empty.
         return Snapshot(version, BLANK, "" if key in (FLEET_KEY, SERVER_KEY) else str(corrupt), len(data))

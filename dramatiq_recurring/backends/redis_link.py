@@ -1,7 +1,5 @@
 """Sends a command to the Redis that holds a namespace, which may be one node of a cluster."""
 
-from __future__ import annotations
-
 import copy
 import re
 from collections.abc import Iterator
@@ -26,7 +24,7 @@ try:
 except ImportError as error:
     raise missing_extra("redis") from error
 
-# What redis-py adds to a pool's settings for that pool alone.
+# redis-py adds settings that start with these to a pool for its own use, so they mustn't be copied to another.
 _POOL_STATE = ("connection_pool", "maint_notifications_pool_handler", "oss_cluster_", "orig_", "himport_registry")
 _URL_FORM = "redis://[USER:PASSWORD@]HOST[:PORT][/DB], or rediss:// for TLS"
 
@@ -74,7 +72,7 @@ class Link:
 
     @shielded
     def subscribe(self, prefix: str, *channels: str) -> Beacon:
-        """On the node that runs the namespace's scripts, because each node counts only its own subscribers."""
+        """Subscribe on the node that runs the namespace's scripts, since each node counts only its own subscribers."""
         with self._errors(), ExitStack() as unless_kept:
             cluster = self._cluster
             node = cluster.get_redis_connection(cluster.get_node_from_key(prefix)) if cluster else self._client
@@ -169,7 +167,7 @@ class Link:
 def _is_well_formed(url: str) -> bool:
     with suppress(ValueError, TypeError, redis.RedisError):
         parts, pool = urlsplit(url), redis.ConnectionPool.from_url(url)
-        # Opens nothing, and finds an unknown option now rather than at every call.
+        # Making a connection object opens no socket, and finds an unknown option now rather than at every call.
         pool.connection_class(**pool.connection_kwargs)
         # Punctuation in a password ends the address early, which leaves the @ behind it.
         return parts.scheme == "unix" or url.count("@") == parts.netloc.count("@")
@@ -192,7 +190,7 @@ def _our_settings(pool: redis.ConnectionPool) -> dict[str, Any]:
         "decode_responses": False,
     }
     if hasattr(pool, "maint_notifications_enabled") and not pool.maint_notifications_enabled():
-        # A pool doesn't keep a configuration that turns them off, and the default turns them on.
+        # A pool forgets a configuration that turns maintenance notifications off, and its copy would have them on.
         settings["maint_notifications_config"] = redis.maint_notifications.MaintNotificationsConfig(enabled=False)
     return settings
 

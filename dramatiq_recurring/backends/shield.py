@@ -5,8 +5,6 @@ could cost a pool its connection for good, or leave a reply unread for the next 
 mask them, so the call is made on another thread.
 """
 
-from __future__ import annotations
-
 import _thread
 import functools
 import threading
@@ -19,7 +17,7 @@ from opentelemetry.context import Context
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-#: Seconds. An interrupt can't land while a thread waits for a lock.
+#: An interrupt can't land while a thread waits for a lock, so the caller wakes after this many seconds to take one.
 _LOOK_UP = 0.05
 #: Set where no interrupt is ever sent, which saves a thread for each call.
 uninterrupted: ContextVar[bool] = ContextVar("dramatiq_recurring.uninterrupted", default=False)

@@ -1,7 +1,5 @@
 """What the links to Redis and to Postgres share: the check of a URL, and the connection that shows presence."""
 
-from __future__ import annotations
-
 import os
 import re
 import socket
@@ -74,7 +72,7 @@ _open: set[SocketBeacon] = set()
 def _disown() -> None:
     """A forked child must neither keep its parent's connection open nor say goodbye on it."""
     while _open:
-        # The client library still has the number, so it must not be given to another file.
+        # The client library still has the descriptor's number, so it is pointed at nothing rather than freed for reuse.
         nothing = os.open(os.devnull, os.O_RDWR)
         os.dup2(nothing, _open.pop()._descriptor, inheritable=False)
         os.close(nothing)

@@ -1,7 +1,5 @@
 """What operators do to a chain. One that changes nothing gives back the same object."""
 
-from __future__ import annotations
-
 from msgspec.structs import replace
 
 from . import chains, changes, cursors, grid

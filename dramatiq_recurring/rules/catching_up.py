@@ -1,7 +1,5 @@
 """Which occurrences are missed, when no pass could start in time."""
 
-from __future__ import annotations
-
 from msgspec.structs import replace
 
 from . import chains, cursors, grid
@@ -52,7 +50,7 @@ def resume(chain: Chain, now: int) -> Chain:
 
 
 def _on_time(chain: Chain, now: int) -> bool:
-    """Whether it is plain that nothing has been missed: no period and no `max_lateness` is as short as its lateness."""
+    """A quick proof that nothing has been missed: the pass is less late than its period, or any `max_lateness`."""
     if chain.reminder is None or len(chain.cursors) > 1:
         return False
     interval = grid.cadence(chain.cursors[0].schedule).interval
@@ -68,7 +66,7 @@ def _last_missed(chain: Chain, cursor: Cursor, attempt: Attempt, now: int) -> in
     if cursor.kind in ONE_OFFS and cursors.may_have_run(chain, first):
         return first
     if cursor.kind is Kind.NEXT and limits.catch_up != "all":
-        # Its one occurrence is followed by those of the schedule that it stands in for.
+        # A pass that `next_in` asked for is missed once the schedule's next occurrence after it is due too.
         return first if (cursors.following(cursors.begin(chain, attempt, now)) or NEVER) <= now else None
     points, keep = cursors.grid_of(cursor, limits), _KEPT[limits.catch_up]
     if (replace(points, end=NEVER).after(first) or NEVER) > reached:
@@ -82,12 +80,12 @@ def _miss(chain: Chain, cursor: Cursor, attempt: Attempt, last: int, now: int) -
     points = cursors.grid_of(cursor, limits)
     # An occurrence that a rerun has seen to is not missed.
     missed = points.size(first, last) - sum(points.has(each) for each in chain.done if first < each <= last)
-    # A cursor with one occurrence has stood in for the others only until then.
+    # A cursor with a single occurrence stands in for other cursors only up to that occurrence, not up to `last`.
     chain = cursors.advance(chain, cursor, last if points.after(first) else first, attempt.jitter, now)
     if cursor.attempt is None:
         chain = cursors.end_run(chain, cursors.find(chain, cursor.id) or cursor, now)
     chain = replace(chain, missed=chain.missed + missed, just_missed=chain.just_missed + missed)
-    # It is no fault if a later pass takes their place. Nor if they fell during a pause, so long as something follows.
+    # Missed occurrences make the chain stale, unless a later pass replaces them, or one follows the pause they fell in.
     later = chains.scheduled(chain)
     excused = chain.previous > last or (later is not None and (later.due <= now or attempt.due < chain.since))
     return chain if excused else chains.owe(chain, attempt.step, attempt.scheduled_at)

@@ -4,8 +4,6 @@ Field names are part of the stored format, and times are in microseconds. An occ
 history.
 """
 
-from __future__ import annotations
-
 from enum import StrEnum
 from typing import Annotated
 
@@ -69,7 +67,7 @@ class Step(Frozen, frozen=True):
     allowance: int
     #: Names of its shared leases. A worker takes the ones that its own code names.
     leases: tuple[str, ...] = ()
-    #: 0 when it is the allowance.
+    #: How long a pass may run before it is reported. 0 means the allowance.
     warn_after: int = 0
     #: The positions of those of its arguments whose parameters are named like secrets, so that readers hide them.
     secrets: tuple[int, ...] = ()
@@ -132,7 +130,7 @@ class Attempt(Frozen, frozen=True):
     tries: int = 0
     failures: int = 0
     losses: int = 0
-    #: How the last of them ended. After a failure this is a retry, and after a loss a make-up.
+    #: How the last of those passes ended. After a failure this is a retry, and after a loss a make-up.
     after: Outcome | None = None
     next_pass: NextPass | None = None
     trace: TraceContext = ""
@@ -170,7 +168,7 @@ class Cursor(Frozen, frozen=True):
     attempt: Attempt | None = None
     #: It starts no further run.
     closed: bool = False
-    # The rest is for an operator's requests. The others take their bounds and jitter from the chain's terms.
+    # The fields below are for triggers, reruns and backfills. Other cursors take bounds and jitter from the terms.
     until: int = NEVER
     jitter: int = 0
     #: When its next run may start.
@@ -189,7 +187,7 @@ class StepState(Frozen, frozen=True):
     #: that was added to a sequence has had one, the second is when it was added.
     succeeded_at: int | None = None
     healthy_at: int | None = None
-    #: The first occurrence to go wrong since then, with its jitter.
+    #: The first occurrence to go wrong since `healthy_at`, with its jitter.
     owed: int | None = None
     #: Whether its last pass for the latest occurrence failed or was lost. One that was cancelled doesn't count.
     failing: bool = False
@@ -210,7 +208,7 @@ class Entry(Frozen, frozen=True):
     """One pass in a chain's history."""
 
     step: str
-    #: With its jitter, which is also given apart.
+    #: The occurrence with its jitter added. The field `jitter` has that part alone.
     occurrence: int
     started: int
     ended: int
@@ -256,7 +254,7 @@ class Chain(Frozen, frozen=True):
     cursors: tuple[Cursor, ...] = ()
     #: The highest id of a cursor that has gone, so that no other takes it.
     last_gone: int = 0
-    #: By actor. A step that a deploy removes keeps its entry, in case that deploy is rolled back.
+    #: Each step's state, by actor. A step that a deploy removes keeps its entry, in case that deploy is rolled back.
     marks: dict[str, StepState] = msgspec.field(default_factory=dict)
     #: The latest occurrence to have had a pass.
     previous: int = 0
@@ -279,7 +277,7 @@ class Chain(Frozen, frozen=True):
     retried: int = 0
     #: Passes that were not the schedule's, by cause.
     requested: dict[Cause, int] = msgspec.field(default_factory=dict)
-    #: Empty if it is the name, as it always is when stored.
+    #: Set only in memory, when a process calls the chain by another name than the one that it is stored under.
     identity: str = ""
 
     @property

@@ -1,7 +1,5 @@
 """Which of a chain's cursors has the next pass, and when its successor is sent."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -19,18 +17,18 @@ NO_STATE = StepState()
 class Pace(NamedTuple):
     """How a worker sends successors."""
 
-    #: One that is further off than this rests in the backend.
+    #: A successor that is due later than this from now isn't sent yet, and rests in the backend.
     horizon: int
-    #: One that is this late is sent again. Each further copy waits three times as long, up to `longest_wait`.
+    #: A successor that is this late is sent again. Each further copy waits three times as long, up to `longest_wait`.
     grace: int
     longest_wait: int
 
 
 #: Overdue work goes straight to the reviver's own threads, so copies cost nothing and needn't back off far.
 DIRECT = Pace(MINUTE, 2 * SECOND, 6 * SECOND)
-#: A crowd rests in the backend until it is nearly due. Every process's reviver then takes its share.
+#: When a process has too many successors to send, they rest in the backend until nearly due, for all revivers to share.
 CROWDED = DIRECT._replace(horizon=10 * SECOND)
-#: Dramatiq's two polling loops can take 2 s, and copies pile up behind a busy queue.
+#: Without the hand-off, Dramatiq's two polling loops can take 2 s, and copies would pile up behind a busy queue.
 BROKERED = Pace(MINUTE, 4 * SECOND, 5 * MINUTE)
 
 
@@ -56,7 +54,7 @@ def may_run(chain: Chain, cursor: Cursor) -> bool:
 
 
 def upcoming(chain: Chain) -> Attempt | None:
-    """The chain's next pass. Nothing splits a sequence's run."""
+    """The chain's next pass. A sequence's run that has begun goes first, and then cursors go by rank and due time."""
     if chain.reminder is not None:
         return chain.reminder.attempt
     attempt = scheduled(chain)
@@ -105,9 +103,7 @@ def running(record: Record) -> bool:
 def owe(chain: Chain, step: str, occurrence: int) -> Chain:
     """The step lacks a success for this occurrence, and turns stale unless it gets one."""
     mark = chain.marks.get(step, NO_STATE)
-    return (
-        chain if mark.owed is not None else replace(chain, marks={**chain.marks, step: replace(mark, owed=occurrence)})
-    )
+    return replace(chain, marks={**chain.marks, step: replace(mark, owed=mark.owed or occurrence)})
 
 
 def removal_at(chain: Chain) -> int | None:
@@ -118,7 +114,7 @@ def removal_at(chain: Chain) -> int | None:
     mark = chain.marks.get(spec.steps[0].actor, NO_STATE)
     if mark.healthy_at is None or mark.owed is not None:
         return None
-    # Not before its declared time is too old to schedule, or the same call could repeat it.
+    # It stays until its time is too old to schedule, or repeating the call that made it would run it again.
     return max(mark.healthy_at, once) + cursors.ONE_OFF_GRACE + SECOND
 
 
@@ -148,7 +144,7 @@ def attention(record: Record) -> tuple[int, str] | None:
     if hold is not None and running(record):
         cursor = cursors.find(chain, hold.cursor) if len(steps) > 1 else None
         step = cursor.attempt.step if cursor and cursor.attempt else ""
-        # Under a step that still exists: no worker asks after one that a deploy has removed.
+        # The actor must be a step that still exists, since no worker looks for one that a deploy has removed.
         return hold.lapses, step if step and any(each.actor == step for each in steps) else steps[0].actor
     if (attempt := upcoming(chain)) is not None:
         return chain.reminder.at if chain.reminder else attempt.due - DIRECT.horizon, attempt.step

@@ -1,7 +1,5 @@
 """How a chain follows what is asked of it. Every change of its intent goes through `intend`."""
 
-from __future__ import annotations
-
 from msgspec.structs import replace
 
 from . import catching_up, chains, cursors, grid, names
@@ -18,7 +16,7 @@ def declare(record: Record, name: str, identity: str, spec: Spec, now: int, inhe
     if chain is None:
         chain = Chain(name, Intent(spec, now, inherited, name=new_name), now, now, identity=identity)
         chain = _open(chain, chain, DECLARED, spec.schedule, None, now)
-        # The pause has no time, so that after a loss of data any operator's order is the later.
+        # A declared pause has no time, so that after a loss of data any operator's pause or resume wins over it.
         pause = Order("") if terms(chain).paused else NO_ORDER
         return replace(record, chain=replace(chain, intent=replace(chain.intent, pause=pause)))
     if chain.intent.name != new_name:
@@ -29,7 +27,7 @@ def declare(record: Record, name: str, identity: str, spec: Spec, now: int, inhe
 
 
 def inherit(chain: Chain, listing: Listing, held: int) -> Chain:
-    """A run-time chain as it has been since its actor's options last changed, whenever it is read."""
+    """Fit a run-time chain to its actor's options as of when they changed, so that every reader gets the same."""
     if chain.intent.inherited == listing.options:
         return chain
     return intend(chain, replace(chain.intent, inherited=listing.options), held, max(listing.at, chain.since))
@@ -123,7 +121,7 @@ def _placed(before: Chain, chain: Chain, cursor: Cursor, old: Cursor | None, now
         else:
             anchor = now if fixed_delay else limits.starts_at or now
     cursor = replace(cursor, anchor=anchor or 0)
-    # An occurrence that is overdue is kept only if both have it.
+    # An occurrence that is overdue is kept only if both the old cursor and the new one have it.
     if old is not None and (owed := cursors.pending(before, old, was)) is not None:
         overdue = cursors.grid_of(old, was).shared(cursors.grid_of(cursor, limits), owed.occurrence, reached)
         if overdue is not None:

@@ -1,7 +1,5 @@
 """Whether a pass may start: is its occurrence due, and is a slot of each of its leases free for it."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
@@ -19,21 +17,21 @@ class Verdict(Enum):
     EARLY = auto()
     #: A line has changed since its first message was read.
     AGAIN = auto()
-    #: A wake-up call with nothing behind it.
+    #: The chain has no such pass due, so its successor is out of date.
     DROP = auto()
     #: The backend could not be asked.
     UNKNOWN = auto()
 
 
 class Answer(NamedTuple):
-    """The rest is for a pass that must wait."""
+    """What a claim is told. Only an answer of `Verdict.WAIT` has more than its verdict."""
 
     verdict: Verdict
-    #: The position of the first lease that is in its way, how many go before it, and since when it has waited.
+    #: The position of the first lease in the pass's way, how many waiters go before it, and since when it has waited.
     lease: int = 0
     place: int = 0
     since: int = 0
-    #: Asking again any sooner is no use.
+    #: The earliest time at which asking again could succeed.
     not_before: int = 0
 
 
@@ -41,7 +39,7 @@ START, EARLY, AGAIN, DROP, UNKNOWN = (Answer(verdict) for verdict in Verdict if 
 
 
 def occurrence(chain: Chain, actor: str, due: int, now: int, lead: int) -> tuple[Answer, Chain, Attempt | None]:
-    """What a successor for `actor` at `due` finds, if it may be `lead` early: the chain caught up, and its next run."""
+    """Judge a successor for `actor` at `due`, which may be `lead` early. Gives the chain, caught up, and its pass."""
     if not chains.stopped(chain):
         chain = catching_up.catch_up(chain, now)
     run = chains.upcoming(chain)
@@ -90,9 +88,9 @@ def choose(
     if not blocked and not in_a_run:
         return START, chosen
     for slot, (record, lease) in enumerate(zip(records, lease_of, strict=True)):
-        if in_a_run:  # Keeping a place on any other lease could hold up that very run.
+        if in_a_run:  # A message that waits for a sequence's run could hold that up by keeping a place elsewhere.
             wanted = lease in in_a_run
-        else:  # Nor on a later lease: whoever it waits for may be in line for that one, and not asking.
+        else:  # A place on a later lease could block the very pass that this one waits for.
             wanted = lease == blocked[0] or (lease < blocked[0] and leases.is_waiting(record, name))
         records[slot] = leases.join(record, waiter, now) if wanted else leases.leave(record, name, now)
     return Answer(Verdict.WAIT, (in_a_run or blocked)[0], place, since), []

@@ -1,9 +1,4 @@
-"""How a cursor moves: which occurrence it has next, and what starting, ending and closing it do.
-
-A backfill's next pass is decided by `pending`, like any cursor's, and the end of an override by `in_force`.
-"""
-
-from __future__ import annotations
+"""How a cursor moves: which occurrence it has next, and what starting, ending and closing it do."""
 
 from msgspec.structs import replace
 
@@ -89,7 +84,7 @@ def in_force(chain: Chain, limits: Terms) -> list[Cursor]:
     if len(chain.cursors) == 1:
         return list(chain.cursors)
     ours = [cursor for cursor in chain.cursors if KINDS[cursor.kind].cause is Cause.SCHEDULE and not cursor.closed]
-    # Reaching `ends_at` ends the chain, rather than let the cursor beneath have the last few hours.
+    # An override that has reached `ends_at` still stands in, or the declared schedule would run until `ends_at`.
     endless = replace(limits, ends_at=NEVER)
     waiting = {kind for each in ours for kind in KINDS[each.kind].stands_in_for if pending(chain, each, endless)}
     return [cursor for cursor in ours if cursor.kind not in waiting]
@@ -141,7 +136,7 @@ def advance(chain: Chain, cursor: Cursor, through: int, late: int, now: int) -> 
         if cursor.kind is Kind.MOVED and other.kind is Kind.ONE_OFF:
             chain = mark_done(chain, other.anchor, now)
         elif not (cursor.kind is Kind.NEXT and limits.catch_up == "all" and theirs and theirs.due <= cursor.id):
-            # That leaves alone a backlog which was there before the next pass was asked for.
+            # With `catch_up="all"`, occurrences that were overdue before `next_in` was called still run.
             chain = put(chain, replace(other, through=max(other.through, through + late - jitter(chain, limits))))
     return count_delay_from(chain, now)
 
@@ -157,7 +152,7 @@ def count_delay_from(chain: Chain, now: int) -> Chain:
 
 
 def delay(cursor: Cursor) -> int:
-    """Its fixed delay, or 0."""
+    """The cursor's fixed delay, or 0 if its schedule is of another kind."""
     steady = grid.cadence(cursor.schedule) if cursor.kind in RECURRING else None
     return steady.interval if steady and steady.fixed_delay else 0
 
@@ -176,7 +171,7 @@ def end_run(chain: Chain, cursor: Cursor, now: int, *, failed: bool = False) -> 
     if attempt is not None and (tally := cursor.backfill) is not None:
         failures = (*tally.failures, attempt.scheduled_at)[:_FAILURES_LISTED] if failed else tally.failures
         tally = replace(tally, done=tally.done + 1, failed=tally.failed + failed, failures=failures)
-        # It is due again at once, which lets in a scheduled pass that fell due meanwhile.
+        # The backfill's next run is due from now, so a scheduled pass that fell due meanwhile goes before it.
         cursor = replace(cursor, backfill=tally, due=now)
     if cursor.kind not in DECLARED and pending(chain, cursor, Terms()) is None:
         cursor = replace(cursor, closed=True)

@@ -1,7 +1,5 @@
 """What live workers declare, and whose declaration holds when they disagree."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from itertools import combinations
 
@@ -17,7 +15,7 @@ from .units import MINUTE, SECOND
 LIVE_FOR = 15 * SECOND
 #: Stands for a fleet record that a later release has written. Nothing is known of it, and it is never written.
 UNKNOWN = Fleet(born=-1)
-#: A smaller step of the clock only makes a few passes late.
+#: The clock stepping back by less than this isn't reported, since that only makes a few passes late.
 _SMALL_STEP = 10 * SECOND
 
 

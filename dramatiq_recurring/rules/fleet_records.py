@@ -1,7 +1,5 @@
 """What a backend stores about workers, rather than about chains and leases."""
 
-from __future__ import annotations
-
 from msgspec import field
 
 from .frozen import Frozen
@@ -18,7 +16,7 @@ class Liveness(Frozen, frozen=True):
 class Fleet(Frozen, frozen=True):
     """The manifests of live workers, by digest."""
 
-    #: Differs from what a worker saw before only if the backend lost its data.
+    #: When this record was first written. A worker that sees it change knows that the backend lost its data.
     born: int
     restored: bool = False
     manifests: dict[str, Liveness] = field(default_factory=dict)
@@ -79,7 +77,7 @@ class Process(Frozen, frozen=True):
     queues: tuple[str, ...] = ()
     #: Passes that it was running.
     running: int = 0
-    #: What the previous release counted. Nothing reads it.
+    #: Format 1 counted waiting passes here. Nothing reads it.
     waiting: dict[str, int] = field(default_factory=dict)
     #: The fingerprints of the chains that wait in it, by the key of the lease.
     queued: dict[str, tuple[int, ...]] = field(default_factory=dict)

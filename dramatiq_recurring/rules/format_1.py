@@ -1,7 +1,5 @@
 """Converts what releases up to 0.2 stored, as it is read. Nothing writes that format, and no other file knows it."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from itertools import islice
@@ -79,7 +77,7 @@ def separate(chain: Chain, listing: Listing) -> Chain:
     own = {"catch_up": "once"} | json.loads(chain.spec.options or "{}")
     actors = {"catch_up": "once"} | layered("", listing.options)
     kept = {name: value for name, value in own.items() if name not in _TERMS or actors.get(name) != value}
-    # Its cursors already fit the terms that it had. With those as what it last inherited, any change is followed.
+    # Its cursors fit the terms that were copied. Noting those as last inherited makes `inherit` follow any change.
     had = json.dumps([own, {}])
     spec = replace(chain.spec, options=json.dumps(kept, sort_keys=True) if kept else "")
     return replace(chain, intent=replace(chain.intent, spec=spec, inherited=had))
@@ -199,7 +197,7 @@ def _of_trigger(run: Json, late: int) -> Cursor:
 
 def _of_backfill(order: Json, pause: Order, late: int) -> Cursor:
     run, steady, tally = order["run"], grid.cadence(order["schedule"]), _convert(order, Backfill)
-    # A pause holds up the cursors that are older than itself.
+    # A pause holds up only backfills whose ids are earlier than it, so the id must fall on the right side.
     id = order["at"]
     if pause.text is not None:
         id = max(id, pause.at + 1) if order.get("while_paused") else min(id, pause.at - MILLISECOND)
@@ -209,7 +207,7 @@ def _of_backfill(order: Json, pause: Order, late: int) -> Cursor:
     cursor = Cursor(id, Kind.BACKFILL, 0, order["schedule"], anchor, jitter=late, backfill=tally)
     if run is None:
         return replace(cursor, closed=True)
-    # It ended by its count, since the bounds that cut it short were not stored with it.
+    # Format 1 ended a backfill by its count, and didn't store the bounds that cut it short, so the count gives its end.
     first = run["occurrence"] - late
     left = grid.Grid(cursor.schedule, anchor).between(first, tally.end - late - 1)
     last = max(islice(left, tally.total - tally.done), default=first)

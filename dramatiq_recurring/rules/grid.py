@@ -1,11 +1,9 @@
 """Where a schedule's occurrences fall."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from ..schedules import After, At, Every, Schedule, parse_stored_schedule
 from ..schedules.wall_clock import WallClockSchedule
@@ -17,6 +15,8 @@ COUNT_LIMIT = 1000
 
 
 class Cadence(NamedTuple):
+    """A parsed schedule, with its times in microseconds."""
+
     schedule: Schedule
     #: Zero for cron and calendar schedules.
     interval: int = 0
@@ -44,12 +44,11 @@ def _on_wall_clock(text: str, second: int) -> int | None:
 
 
 def after(text: str, phase: int, instant: int) -> int | None:
-    """The first occurrence that is later than `instant`, if each is moved on by `phase`."""
+    """The first occurrence that is later than `instant`. Those of an interval pass through `phase`."""
     interval = cadence(text).interval
     if interval:
         return instant + interval - (instant - phase) % interval
-    moment = _on_wall_clock(text, (instant - phase) // SECOND)
-    return None if moment is None else moment + phase
+    return _on_wall_clock(text, instant // SECOND)
 
 
 def zone(text: str) -> str | None:
@@ -106,7 +105,7 @@ class Grid(Frozen, frozen=True):
             window *= 2
         return found[-count:]
 
-    def shared(self, other: Grid, first: int, last: int) -> int | None:
+    def shared(self, other: Self, first: int, last: int) -> int | None:
         """The earliest occurrence from `first` up to and including `last` that both grids have."""
         for _ in range(COUNT_LIMIT):
             ours = self.after(first - 1)

@@ -1,7 +1,5 @@
 """When a chain needs a person."""
 
-from __future__ import annotations
-
 from enum import StrEnum
 
 from . import chains, cursors, grid
@@ -10,11 +8,11 @@ from .records import Hold, Record
 from .terms import terms
 from .units import MINUTE, SECOND
 
-#: Longer than a revival, a lease's handover or a worker's restart takes.
+#: A pass is overdue once it is this late, which is longer than a revival, a handover or a worker's restart takes.
 OVERDUE_AFTER = 30 * SECOND
 #: Added to a derived deadline, so that a deploy, or a crash and the longest default lease, raises no alarm.
 RECOVERY = 2 * MINUTE
-#: A dead holder is replaced within this of falling silent, so one that is still there is alive, but stuck.
+#: A dead holder is replaced within this long of falling silent, so one that is still there is alive but stuck.
 SILENT_AFTER = 5 * SECOND
 
 
@@ -34,7 +32,7 @@ class Standing(StrEnum):
     DECLARED = "declared"
     #: A run-time chain that has something to report, or may have.
     STORED = "stored"
-    #: The rest are run-time chains with no problem. Whether one is orphaned depends on the fleet, and so on the reader.
+    #: These three are run-time chains with no problem, unless they are orphaned, which the reader tells from the fleet.
     CALM = "calm"
     PAUSED = "paused"
     ENDED = "ended"
@@ -44,13 +42,8 @@ def standing(record: Record, chain: Chain, until: int, now: int) -> Standing:
     """How the chain stands before `until`, so long as nobody writes it."""
     if not chain.spec.run_time:
         return Standing.DECLARED
-    if (
-        record.hold
-        or chain.reminder
-        or until <= now
-        or failing(chain)
-        or sum(not each.closed for each in chain.cursors) > 1
-    ):
+    open_cursors = sum(not each.closed for each in chain.cursors)
+    if record.hold or chain.reminder or until <= now or failing(chain) or open_cursors > 1:
         return Standing.STORED
     if chains.stopped(chain):
         return Standing.PAUSED
@@ -78,7 +71,7 @@ def _stale_at(chain: Chain, attempt: Attempt | None) -> tuple[int, str] | None:
         allowance += step.allowance
         mark = chain.marks.get(step.actor, chains.NO_STATE)
         owed = mark.owed
-        # A one-off that has been given a new time owes only that.
+        # A one-off that has been given a new time no longer owes the occurrence at its old time.
         if (owed is None or once) and attempt is not None and step.actor not in attempt.done:
             owed = attempt.scheduled_at
         if owed is None:
@@ -86,7 +79,7 @@ def _stale_at(chain: Chain, attempt: Attempt | None) -> tuple[int, str] | None:
         deadline = derived = max(owed, chain.since) + allowance
         if limits.stale_after is not None:
             deadline = max(mark.healthy_at or 0, chain.since, limits.starts_at) + limits.stale_after
-            # `stale_after` was chosen for the declared schedule, and for passes that recur.
+            # `stale_after` was chosen for a declared schedule that recurs, so it may be too short for any other.
             if once or chains.override(chain):
                 deadline = max(deadline, derived)
         deadlines.append((deadline, step.actor))
@@ -109,15 +102,12 @@ def overdue(record: Record, chain: Chain, now: int) -> bool:
 
 
 def problems(record: Record, chain: Chain, now: int, *, orphaned: bool, stale: bool) -> tuple[Problem, ...]:
-    found = []
-    if stale:
-        found.append(Problem.STALE)
-    if orphaned:
-        found.append(Problem.ORPHANED)
-    if overdue(record, chain, now):
-        found.append(Problem.OVERDUE)
-    if record.hold is not None and record.hold.warn_at < now < record.hold.expires:
-        found.append(Problem.PAST_WARN_DEADLINE)
-    if record.hold is not None and silent(record.hold, now):
-        found.append(Problem.SILENT_HOLDER)
-    return tuple(found)
+    hold = record.hold
+    found = {
+        Problem.STALE: stale,
+        Problem.ORPHANED: orphaned,
+        Problem.OVERDUE: overdue(record, chain, now),
+        Problem.PAST_WARN_DEADLINE: hold is not None and hold.warn_at < now < hold.expires,
+        Problem.SILENT_HOLDER: hold is not None and silent(hold, now),
+    }
+    return tuple(problem for problem, present in found.items() if present)

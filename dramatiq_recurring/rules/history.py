@@ -5,8 +5,6 @@ grows. First attempts, last attempts and the retries between them each have thei
 push out the nights before. So have triggers, backfills and sent messages, which can't push out the schedule's passes.
 """
 
-from __future__ import annotations
-
 import json
 import traceback
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """How each kind of cursor behaves. A new way of being due is a new row here."""
 
-from __future__ import annotations
-
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
@@ -37,7 +35,7 @@ class Behaviour(NamedTuple):
     #: counts only if no later one has had a pass.
     current: bool
     rest: Rest
-    #: These wait while it has an occurrence to come, and go on after each one that it runs.
+    #: Cursors of these kinds wait while this one has an occurrence to come, and skip to each one that it runs.
     stands_in_for: tuple[Kind, ...] = ()
 
 

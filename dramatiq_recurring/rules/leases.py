@@ -15,8 +15,6 @@ All take their leases in one order, and none keeps a place past the first that i
 each other.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -38,7 +36,7 @@ MOST_WAITERS = 64
 LONGEST_RENEWAL_GAP = 2 * SECOND
 #: One claim looks at no more slots of a limit than this.
 MOST_SLOTS = 32
-#: Its token is at least that of every lease that has been deleted.
+#: The record under this key has a token at least as high as that of every lease that has been deleted.
 FLOOR_KEY = "floor"
 _DISPOSABLE = (LEASE_PREFIX + "key:", LEASE_PREFIX + "limit:")
 
@@ -89,7 +87,7 @@ def renewed_at(hold: Hold) -> int:
 
 
 def trusted_until(hold: Hold) -> int:
-    """Short of when it could be taken, so that an interrupted body has time to stop before another starts."""
+    """When a holder that can't renew must stop. That leaves its body time to end before the lease can be taken."""
     return hold.lapses - hold.ttl // 5
 
 
@@ -131,7 +129,7 @@ def _goes_first(one: Waiter, other: Waiter, now: int, slots: int) -> bool:
 
 
 def after_a_message(record: Record, now: int) -> Record:
-    """The lines have had their turn, and go behind the chains that are waiting."""
+    """Once a message has had the lease, the lines that wait for it go behind any chains that do."""
     if not any(waiter.rank for waiter in record.waiters):
         return record
     return replace(record, waiters=tuple(replace(w, since=now) if w.rank else w for w in record.waiters))

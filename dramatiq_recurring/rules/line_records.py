@@ -1,7 +1,5 @@
 """What a backend stores about messages that wait for a lease."""
 
-from __future__ import annotations
-
 from .frozen import Frozen
 
 LINE_PREFIX, WAITING_PREFIX = "line:", "waiting:"

@@ -9,8 +9,6 @@ a waiter, and holds up nothing. A message with several leases waits in the line 
 moves to an earlier one's line if it reaches the front and finds that taken.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import lru_cache
 from urllib.parse import unquote
@@ -30,7 +28,7 @@ REFUSED = "Messages that wait for a lease stay with the broker, in no order, bec
 BEYOND = 9 * 10**17
 #: The places of one priority, which leave room for any time of sending until the year 2065.
 _BAND = 3 * 10**15
-#: Others leave a line for this long to a worker that is asking for its lease.
+#: Other workers leave a line alone for this long after one has asked for its lease.
 _ATTENDED = 2 * SECOND
 #: Lines hold no more bytes than this, nor more than a quarter of what the backend may use.
 _MOST_BYTES = 256 * 2**20
@@ -70,7 +68,7 @@ def place(sent: int, broker_priority: int) -> int:
 
 
 def cap(capacity: int) -> int:
-    """A Redis that is full would refuse the very claims that drain the lines."""
+    """The most bytes that lines may hold. A Redis that is full would refuse the very claims that drain them."""
     return min(capacity // 4, _MOST_BYTES) if capacity else _MOST_BYTES
 
 
@@ -113,7 +111,7 @@ def keep_asking(record: Record, worker: str, first: int, now: int) -> Record | N
 
 
 def same_message(one: Record, other: Record) -> bool:
-    """Messages that coalesce reuse their keys."""
+    """Whether both records hold one delivery. Equal keys don't show that, since coalescing messages reuse keys."""
     return one.waiting is not None and other.waiting is not None and one.waiting.id == other.waiting.id
 
 
@@ -123,7 +121,7 @@ def after_loss(record: Record) -> Record:
 
 
 def excuses_a_skip(hold: Hold | None, message_id: str, now: int) -> bool:
-    """Whether some other run is known to be at work. A holder that has missed its renewals may never finish."""
+    """Whether a message may be skipped for this holder. One that has missed its renewals may never finish."""
     if hold is None or hold.message == message_id:
         return False
     return now < leases.renewed_at(hold) + 3 * leases.renewal_gap(hold)

@@ -27,7 +27,7 @@ class Names:
         self.directory = directory
         #: Whether anything has ever been renamed. If not, there is nothing to translate.
         self.renamed = bool(directory.actors or directory.chains)
-        # A released name leads to an identity of its own, which is not for people to read.
+        # A released name leads to a fresh identity, the name with tildes after it, which is shown without them.
         latest = {identity: name for name, identity in directory.actors.items() if identity.rstrip("~") == name}
         latest |= {identity: listing.name for identity, listing in directory.listings.items()}
         # Should the code have two names for one identity, the latest deploy's comes last and wins.
@@ -71,7 +71,7 @@ class Names:
         return self._called(self.of_chain(name)) if self.renamed else name
 
     def name_in(self, key: str) -> str:
-        """The name of the chain under a key. If it was renamed `alone`, its record has the name that is in use."""
+        """The name of the chain under a key. Where `alone` is true of the key, only its record has the sure name."""
         return self._called(unquote(key.partition(":")[2]))
 
     def alone(self, key: str) -> bool:

@@ -1,7 +1,5 @@
 """What follows the end of a pass: a retry, a make-up, the next step or the end of its run."""
 
-from __future__ import annotations
-
 from msgspec.structs import replace
 
 from . import chains, changes, cursors
@@ -27,7 +25,7 @@ class Ending(Frozen, frozen=True):
     #: The backoff that the app's retry policy asks for. None if it asks for no retry.
     retry_in: int | None = None
     next_pass: NextPass | None = None
-    #: From `history.format_traceback`.
+    #: As `history.format_traceback` gives it.
     traceback: str = ""
     #: It was lost to a graceful shutdown, which says nothing against the pass, and so uses up no make-up.
     shut_down: bool = False

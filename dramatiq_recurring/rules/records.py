@@ -1,7 +1,5 @@
 """What a backend stores, as JSON. Field names are part of the stored format; times are in microseconds."""
 
-from __future__ import annotations
-
 from hashlib import blake2b
 from urllib.parse import quote
 
@@ -68,7 +66,7 @@ class Backlog(Frozen, frozen=True):
     queue: str
     #: When a worker last moved a message there, or had one from there in hand.
     active_at: int
-    #: About how many messages are there, by the key of the lease that they wait for.
+    #: Format 1 counted the queue's messages here. Nothing reads it.
     counts: dict[str, int] = msgspec.field(default_factory=dict)
 
 

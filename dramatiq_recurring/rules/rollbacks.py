@@ -4,8 +4,6 @@ Progress is taken from the copy that has come further, which tokens tell, and th
 is taken from the copy where it is later, since an operator may have given an order on a copy that was rolled back.
 """
 
-from __future__ import annotations
-
 from msgspec.structs import replace
 
 from . import chains, changes, cursors
@@ -17,7 +15,7 @@ from .units import MINUTE
 
 #: Workers put back their copies within this long of a rollback. It is the longest default lease.
 SETTLING = 2 * MINUTE
-#: An ordinary write raises a revision by more than a run of writes does while settling, even if no time has passed.
+#: An ordinary write raises a revision by at least this, so that it outranks many writes made while settling, of 1 each.
 _STEP = 100
 #: Stands for state that a copy had no room for. It is not JSON, so no pass can have saved it.
 _FORGOTTEN = "?"
@@ -33,13 +31,13 @@ def stamp(old: Record, restored: Record, new: Record, now: int, emptied_at: int)
         revision += 1
     before, chain = old.chain, new.chain
     if before is not None and chain is not None and chain.since != before.since and chain.reminder is None:
-        # Due at once, so that a worker reads it and can vouch for it.
+        # A new or changed chain needs attention at once, so that some worker has a copy to put back after a rollback.
         chain = chains.remind(chain, now)
     return replace(new, v=FORMAT_VERSION, chain=chain, revision=revision)
 
 
 def _adds_to(old: Record, new: Record) -> bool:
-    """Putting a copy back, or sending its successor, must not make it pass for later after a second rollback."""
+    """Whether a write does more than put a copy back or send its successor, neither of which makes a copy later."""
     if old.chain is None or new.chain is None:
         return True
     return old != replace(new, chain=replace(new.chain, reminder=old.chain.reminder))
@@ -65,7 +63,7 @@ def _lost(record: Record) -> bool:
 
 
 def restore(stored: Record, known: Record, now: int, *, declared: bool) -> Record:
-    """`stored`, with what a process `known` from before a rollback shows to be missing. The same object if nothing is.
+    """`stored`, with what it lacks of the copy that was `known` before a rollback. The same object if it lacks none.
 
     Only a chain that the process has `declared` is created again. Any other may have been removed on purpose.
     """
@@ -73,7 +71,7 @@ def restore(stored: Record, known: Record, now: int, *, declared: bool) -> Recor
     if known.directory is not None:
         return _with_aliases(stored, known, known.directory)
     if ours is None:
-        # One that was freed lately counts, or a process that last saw it held would bring that hold back.
+        # A lease that was freed lately is put back too, or a process that last saw it held would bring back that hold.
         held_until = known.hold.expires if known.hold else max(known.revision, known.token) + SETTLING
         in_use = stored.hold is not None or held_until > now
         return _revived(known, now) if chain is None and in_use and later(known, stored) else stored
@@ -118,7 +116,7 @@ def _merged(record: Record, chain: Chain, other: Intent, now: int) -> Record:
         pause=other.pause if other.pause.at > own.pause.at else own.pause,
     )
     if intent != own:
-        # As of when it was asked, since an order governs from then.
+        # The intent is applied as of when it was given, since a pause or an override governs from then.
         asked_at = min(max(intent.declared_at, intent.override.at, intent.pause.at), now)
         chain = changes.intend(chain, intent, chains.held(record), asked_at)
     return replace(record, chain=chain)
@@ -139,7 +137,7 @@ def _with_requests(record: Record, stored: Chain, seen_at: int) -> Chain:
 
 
 def _with_aliases(stored: Record, known: Record, ours: Directory) -> Record:
-    """A name must go on leading to its chain, or that would be made anew."""
+    """Merge two copies of the directory. If an alias were lost, its chain would be made anew under the new name."""
     theirs = stored.directory or Directory()
     under, over = (theirs, ours) if later(known, stored) else (ours, theirs)
     merged = Directory(under.actors | over.actors, under.chains | over.chains, under.listings | over.listings)
@@ -147,7 +145,7 @@ def _with_aliases(stored: Record, known: Record, ours: Directory) -> Record:
 
 
 def _revived(record: Record, now: int) -> Record:
-    """Its holder gets a whole lease to find the backend again, and its successor may have been lost."""
+    """Give the record's holder a whole lease to find the backend again, and have its successor sent afresh."""
     if hold := record.hold:
         until = now + hold.ttl
         hold = replace(hold, expires=max(hold.expires, until), silent_at=hold.silent_at and max(hold.silent_at, until))

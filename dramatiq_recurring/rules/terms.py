@@ -1,7 +1,5 @@
 """The options that the rules go by."""
 
-from __future__ import annotations
-
 import json
 from functools import lru_cache
 from hashlib import blake2b

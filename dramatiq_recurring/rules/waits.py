@@ -1,7 +1,5 @@
 """What a pass waited for, between falling due and starting."""
 
-from __future__ import annotations
-
 from msgspec import Struct, field
 
 #: A pass waits for one of these, or for a lease, which goes by its key. Until a worker has it, it waits for delivery.
