@@ -180,13 +180,16 @@ def test_a_pass_is_claimed_early_and_never_run_early():
     assert process.start() is local
 
 
-def test_one_call_claims_a_brief_pass_for_every_free_thread_and_a_few_more():
-    process = Process(64)
+@pytest.mark.parametrize("slow", [0, 12])
+def test_one_call_claims_a_tenth_of_a_seconds_brief_passes_for_each_thread_that_will_share_them(slow):
+    process = Process(16)
     process.offer("tenant")
     process.run(1, took=10 * MILLISECOND)
+    for _ in range(slow):
+        process.start(Ordinary("report", 0))
     for number in range(200):
         process.offer("tenant", number)
-    assert len(process.queue.next(NOW, ())) == 64 + 10
+    assert len(process.queue.next(NOW, ())) == (16 - slow) * 10
 
 
 def test_claims_that_find_no_thread_are_given_back():

@@ -27,6 +27,8 @@ _CALLS = 20
 #: Crossing the broker costs more than the rest of a pass. So a process sends no more successors than this in a second,
 #: which is enough to spread the load, and keeps the others.
 _MOST_SENT = 100
+#: This many that it keeps count as one sent, so the busier a process is the less it spends on the broker.
+_KEPT_FOR_ONE = 10
 
 
 class Brokers(Protocol):
@@ -111,12 +113,11 @@ class Sender:
         return self._has_a_crowd()
 
     def _has_a_crowd(self) -> bool:
-        """Whether it has sent its fill. If not, one more is counted."""
-        now = self._context.clock.monotonic()
+        """Whether it has sent its fill. Either way, one more successor is counted."""
+        now, gap = self._context.clock.monotonic(), SECOND // _MOST_SENT
         if crowded := self._sent_by >= now + SECOND:
-            self._context.crowded_until = now + SECOND
-        else:
-            self._sent_by = max(self._sent_by, now) + SECOND // _MOST_SENT
+            self._context.crowded_until, gap = now + SECOND, gap // _KEPT_FOR_ONE
+        self._sent_by = min(max(self._sent_by, now) + gap, now + 2 * SECOND)
         return crowded
 
     def _keep(self, local: QueuedPass, *, hold_back: bool = False) -> None:

@@ -26,7 +26,7 @@ LEAD = 30 * MILLISECOND
 #: Early claims are made up to this much earlier still, so that passes which fall due close together share one.
 _GATHER = LEAD // 2
 #: Brief passes are claimed ahead of free threads, since a call costs as much as several of them: up to this many,
-#: and this much work, which is as long as another actor then waits.
+#: and this much work for each thread that will share them, which is as long as another actor then waits.
 _BATCH, _BATCH_WORK = 250, SLOW // 5
 #: The shortest and longest pause before the first in line asks again.
 POLL = (2 * MILLISECOND, 250 * MILLISECOND)
@@ -258,13 +258,13 @@ class RunQueue:
     def _pick(self, now: int) -> list[QueuedPass]:
         """A pass for each thread that may be had, and beyond that only those that will free their thread at once."""
         batch: list[QueuedPass] = []
-        work, room, free = _BATCH_WORK, min(_BATCH, 2 * _BATCH - self._early.size), self.threads.free
+        work, room = _BATCH_WORK * self.threads.soon_free(), min(_BATCH, 2 * _BATCH - self._early.size)
         while (len(batch) < room or not batch) and (local := self._ready.first(self._may_start, now)) is not None:
             # A claim that dies unstarted counts as a lost pass, which must then be one that is made up.
             cost = self.threads.cost(local.actor) if local.policy.make_up or local.wakeup is None else SLICE
             if cost == SLICE:
                 self._take_thread(local)
-            elif len(batch) >= free and (work := work - cost) < 0:
+            elif (work := work - cost) < 0 and batch:
                 break
             self._ready.remove(local)
             local.ready, local.asking = False, True

@@ -35,6 +35,10 @@ class Threads:
         """How long its next run should take, up to `SLICE`."""
         return min(self._costs.get(actor, SLICE), SLICE)
 
+    def soon_free(self) -> int:
+        """The threads that are free, or are running something brief."""
+        return self.free + sum(count for actor, count in self._taken.items() if self.cost(actor) < SLICE)
+
     def expect(self, actor: str, due: int) -> None:
         """A chain has come to this process. Unless it is known to be slow, keep a thread for it and its successors."""
         self._chains.add(actor)
