@@ -181,7 +181,7 @@ def test_a_pass_is_claimed_early_and_never_run_early():
 
 
 @pytest.mark.parametrize("slow", [0, 12])
-def test_one_call_claims_a_tenth_of_a_seconds_brief_passes_for_each_thread_that_will_share_them(slow):
+def test_one_call_claims_several_brief_passes_for_each_thread_that_will_share_them(slow):
     process = Process(16)
     process.offer("tenant")
     process.run(1, took=10 * MILLISECOND)
@@ -189,7 +189,7 @@ def test_one_call_claims_a_tenth_of_a_seconds_brief_passes_for_each_thread_that_
         process.start(Ordinary("report", 0))
     for number in range(200):
         process.offer("tenant", number)
-    assert len(process.queue.next(NOW, ())) == (16 - slow) * 10
+    assert len(process.queue.next(NOW, ())) == (16 - slow) * 5
 
 
 def test_claims_that_find_no_thread_are_given_back():

@@ -26,8 +26,8 @@ LEAD = 30 * MILLISECOND
 #: Early claims are made up to this much earlier still, so that passes which fall due close together share one.
 _GATHER = LEAD // 2
 #: Brief passes are claimed ahead of free threads, since a call costs as much as several of them: up to this many,
-#: and this much work for each thread that will share them, which is as long as another actor then waits.
-_BATCH, _BATCH_WORK = 250, SLOW // 5
+#: and this much work for each thread that will share them. Even if eight can only take turns, none goes stale.
+_BATCH, _BATCH_WORK = 250, SLOW // 10
 #: The shortest and longest pause before the first in line asks again.
 POLL = (2 * MILLISECOND, 250 * MILLISECOND)
 #: How long a lease keeps the place of a waiter that has stopped asking: several of its longest pauses.
@@ -211,7 +211,7 @@ class RunQueue:
 
     def behind(self, now: int) -> set[str]:
         """Actors whose due work this process should leave to others."""
-        late = {local.actor for local in self._ready.heads() if now - local.ready_at > _BATCH_WORK}
+        late = {local.actor for local in self._ready.heads() if now - local.ready_at > 2 * _BATCH_WORK}
         return late | ({self._held_back.actor} if self._held_back and self._held_back.timer else set())
 
     def overflow(self, now: int, elsewhere: Callable[[QueuedPass], Need | None]) -> list[tuple[QueuedPass, Need]]:
