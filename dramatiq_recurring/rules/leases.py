@@ -23,7 +23,7 @@ from zlib import crc32
 from msgspec.structs import replace
 
 from . import chains, grid
-from .records import LEASE_PREFIX, Hold, Record, Waiter
+from .records import BLANK, LEASE_PREFIX, Hold, Record, Waiter
 from .units import MILLISECOND, MINUTE, SECOND
 
 SHORTEST, LONGEST = 10 * SECOND, 2 * MINUTE
@@ -109,6 +109,12 @@ def disposal_at(key: str, record: Record) -> int | None:
     if not key.startswith(_DISPOSABLE):
         return None
     return max(record.hold.expires if record.hold else record.token, 0, *[w.until for w in record.waiters]) + SHORTEST
+
+
+def dispose(key: str, floor: int, record: Record, now: int) -> Record:
+    """`BLANK` for a lease that has stood idle, if no token that it has given out is above the stored `floor`."""
+    at = disposal_at(key, record)
+    return BLANK if at is not None and max(record.token, at - SHORTEST) <= floor else record
 
 
 def waiting_since(records: Sequence[Record], name: str, now: int, *, message: bool = False) -> int:

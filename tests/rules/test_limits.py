@@ -10,6 +10,7 @@ from dramatiq.results.backends import StubBackend
 from msgspec.structs import replace
 
 from dramatiq_recurring import DeclarationError, current_pass
+from dramatiq_recurring.backends.store import Apply, Store
 from dramatiq_recurring.declaring import limits
 from dramatiq_recurring.rules import claims
 from dramatiq_recurring.rules.records import BLANK, LEASE_PREFIX, Waiter
@@ -223,6 +224,25 @@ def test_idle_leases_are_deleted_and_their_tokens_never_fall(world):
     job.send(0)
     world.advance("1s")
     assert tokens[-1] > max(tokens[:-1])
+
+
+def test_an_idle_lease_that_is_used_again_keeps_no_other_from_being_deleted(world, monkeypatch):
+    app, commit, used = world.app(), world.backend.commit, []
+    job = app.actor(lambda shop: None, actor_name="job", singleton="shop:{shop}")
+    other = Store(world.backend, world.boot(app).engine.context.clock)
+
+    def use_one_first(version, changes, run=""):
+        if doomed := [write.key for writes in changes for write in writes if not write.data]:
+            used.append(doomed[0])
+            other.update([Apply(doomed[0], lambda record, now: replace(record, token=now))])
+        return commit(version, changes, run)
+
+    for shop in range(40):
+        job.send(shop)
+    world.advance("1s")
+    monkeypatch.setattr(world.backend, "commit", use_one_first)
+    world.advance("12s")
+    assert [key for key, _, _ in world.backend.scan(LEASE_PREFIX)] == used and len(used) == 1
 
 
 def test_a_backlog_on_one_lease_holds_up_no_other(world):

@@ -10,7 +10,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from ... import telemetry
-from ...backends.store import BATCH, Edit, Found
+from ...backends.store import BATCH, Apply, Edit, Found
 from ...backends.writes import IDLE_LEASES, actor_of
 from ...rules import chains, health, leases
 from ...rules.health import Standing
@@ -72,11 +72,18 @@ class Reviver:
         elif context.enabled:
             self._announcer.vouch()
         if (idle := [key for key in due if key.startswith(LEASE_PREFIX)]) and not takeover.must_wait(context):
-            context.store.update([_Dispose([FLOOR_KEY, *idle])])
+            self._dispose(idle)
         self._left_alone = left_alone
         if more or unfinished:
             return _BETWEEN_PAGES
         return random.randint(*_PERIOD) - (context.clock.monotonic() - began)
+
+    def _dispose(self, idle: list[str]) -> None:
+        """Raise the floor past these leases' tokens. Each is then deleted by itself, since any may be used again."""
+        store, floor = self._context.store, self._context.clock.now() - leases.SHORTEST
+        store.update([raised := Apply(FLOOR_KEY, lambda record, _: replace(record, token=max(record.token, floor)))])
+        if raised.unreadable is None:
+            store.update([Apply(key, partial(leases.dispose, key, floor)) for key in idle])
 
     def _partitions(self, pace: chains.Pace) -> dict[int, list[str]]:
         """The parts of the index to take from, by how long a record there must have been due for attention."""
@@ -178,15 +185,3 @@ class _Visit(Edit):
             return [record if self.left_alone else replace(record, chain=chains.remind(chain, NEVER))]
         record, self.successor = successors.dispatch(self._context, self.keys[0], record, chain, now, self._pace)
         return [record]
-
-
-class _Dispose(Edit):
-    """Deletes leases that have stood idle, and raises the floor past their tokens in the same write."""
-
-    def decide(self, records: list[Record], now: int) -> Sequence[Record]:
-        floor, decided = records[0].token, list(records)
-        for position, (key, record) in enumerate(zip(self.keys, records, strict=True)):
-            if record is not BLANK and (at := leases.disposal_at(key, record)) is not None and at <= now:
-                # Past any token that a holder may have handed on in its process.
-                floor, decided[position] = max(floor, record.token, at - leases.SHORTEST), BLANK
-        return [replace(records[0], token=floor) if floor > records[0].token else records[0], *decided[1:]]
