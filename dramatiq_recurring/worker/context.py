@@ -54,7 +54,8 @@ class Context:
         self.outage = Outage("backend", "no recurring or singleton pass can start", self.clock)
         self.broker_outage = Outage("broker", "successors stay in this process or wait in the backend", self.clock)
         #: The tickets of the claims that this process answers for, from the request until the outcome is recorded.
-        self.running: set[int] = set()
+        #: Each is True for the pass of a chain, and False for a sent message.
+        self.running: dict[int, bool] = {}
         #: The ticket of the latest claim of a message that one more loss would dead-letter.
         self.last_chance = 0
         #: Why a message that had to wait could not be stored in a line, for as long as that is still so.

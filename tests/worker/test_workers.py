@@ -194,3 +194,18 @@ def test_a_poll_cut_short_by_its_time_limit_resumes_from_its_cursor(fleet, redis
     assert resumed[0].comment_id == second.cursor["after"] + 1 > 1
     assert github.peak == 1
     assert not redis.Redis.from_url(redis_server.url).keys(f"{fleet.namespace}:*XQ*")
+
+
+def test_a_worker_counts_the_passes_of_chains_and_not_leased_messages(quick_world):
+    world, app, seen = quick_world, quick_world.app(), []
+
+    def look():
+        world.advance("30s")
+        seen.extend(worker.running for worker in world.control.workers())
+
+    app.actor(look, actor_name="chain", recurring="0 1 * * *")
+    message = app.actor(look, actor_name="message", singleton=True)
+    world.boot(app)
+    message.send()
+    world.advance("1h")
+    assert seen == [0, 1]

@@ -139,7 +139,7 @@ class Announcer:
                 now,
                 context.threads,
                 queues,
-                len(context.running),
+                sum(context.running.copy().values()),
                 {},
                 *self._waited,
                 self._store.no_presence,

@@ -185,4 +185,4 @@ class Withdraw(Edit):
         ]
 
     def after_write(self) -> None:
-        self._context.running.discard(self._ticket)
+        self._context.running.pop(self._ticket, None)

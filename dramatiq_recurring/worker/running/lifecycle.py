@@ -78,7 +78,7 @@ class Lifecycle:
                 local.waits.turn_to(BACKEND, now)
                 if (claim := self._ask(local, lead, patience)) is not None:
                     asked.append(claim)
-                    context.running.add(claim.ticket)
+                    context.running[claim.ticket] = local.wakeup is not None
             context.store.update(asked)
         except BackendError as error:
             context.outage.failed(error)
@@ -138,7 +138,7 @@ class Lifecycle:
         else:
             local.answer = claim.answer
         if local.answer is not claims.START or seen is None:
-            self._context.running.discard(claim.ticket)
+            self._context.running.pop(claim.ticket, None)
             return None
         now = self._clock.now()
         if local.needs and not self._context.handoff:
@@ -303,7 +303,7 @@ class Lifecycle:
         local, successor = finish.local, finish.successor
         # The two refer to each other, and would otherwise wait for the garbage collector.
         queued, running, local.running = local.queued, local.running, None
-        self._context.running.discard(local.hold.ticket)
+        self._context.running.pop(local.hold.ticket, None)
         if queued.needs and queued.queued:
             self._dispatcher.recorded(queued, again=finish.ending is None and queued.delivery is not None)
         if finish.ending is not None:

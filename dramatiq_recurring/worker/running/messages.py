@@ -68,7 +68,7 @@ class LineClaim(Claim):
         if not line.line or line.line.joined != self.head.line.joined or item.hold or item.waiting != self.head.waiting:
             return records
         last_chance = self.head.waiting.losses + (records[-1].hold is not None) == lines.MOST_LOSSES - 1
-        if last_chance and self._context.last_chance in self._context.running - {self.ticket}:
+        if last_chance and self._context.last_chance in self._context.running.copy().keys() - {self.ticket}:
             # Messages that were lost together would otherwise be dead-lettered with the one that kills their workers.
             self.answer = claims.DROP
             return records
