@@ -20,7 +20,7 @@ from ..errors import DeclarationError
 from ..rules.terms import CatchUp
 from ..rules.units import MILLISECOND, MINUTE, SECOND, from_datetime, from_timedelta, to_datetime, to_timedelta
 from ..schedules import Schedule, ScheduleError, as_schedule, format_duration, parse_duration, parse_zone
-from ..schedules.text import read_iso
+from ..schedules.text import read_instant
 from . import payloads
 
 #: Ten years. Dramatiq's own "no limit" is infinity, which a message can't carry as JSON.
@@ -136,12 +136,7 @@ def _queue_name(value: object) -> str:
 
 
 def _moment(value: object) -> int:
-    example = "2027-01-01T09:00:00+01:00"
-    moment = read_iso(value) if isinstance(value, str) else value
-    if not isinstance(moment, datetime):
-        raise ValueError(f"{str(value)[:60]!r} is not a date and time. Write one like {example}.")
-    if moment.utcoffset() is None:
-        raise ValueError(f"{moment.isoformat()} has no time zone. Give an aware datetime, or write one like {example}.")
+    moment = read_instant(value)
     if (instant := from_datetime(moment)) <= 0:
         raise ValueError(f"{moment.isoformat()} is too early. Write a time after 1970, or leave the option out.")
     return instant

@@ -8,9 +8,9 @@ from zoneinfo import ZoneInfo
 from oncalendar import BaseIterator, OnCalendarError
 
 from .base import Schedule, ScheduleError
-from .names import WEEKDAYS, short_name, weekday_number
+from .names import WEEKDAY_NUMBERS, WEEKDAYS, short_name
 from .steps import check_steps, unwrap
-from .text import quote, runs, tidy
+from .text import quote, ranges, tidy
 from .wall_clock import WallClockSchedule, search_with, split_zone
 from .words import calendar_in_words
 
@@ -44,17 +44,13 @@ class Calendar(WallClockSchedule):
             return None
         weekdays = {(day + 1) % 7 for day in found.weekdays}
         fields = (found.minutes, 60), (found.hours, 24), (found.days, 31), (found.months, 12), (weekdays, 7)
-        return " ".join("*" if len(values) == most else _cron_field(values) for values, most in fields)
+        return " ".join("*" if len(values) == most else ",".join(ranges(values, "-")) for values, most in fields)
 
     def _search(self, moment: datetime, zone: ZoneInfo) -> datetime | None:
         return search_with(_compile(self.expression), _time_fields(self.expression)[:2], moment, zone)
 
     def _in_words(self) -> str:
         return calendar_in_words(_compile(self.expression))
-
-
-def _cron_field(values: set[int]) -> str:
-    return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs(values))
 
 
 def calendar(expr: str, timezone: str | ZoneInfo | None = None) -> Schedule:
@@ -80,7 +76,7 @@ def _compile(expression: str) -> BaseIterator:
 def _refuse_prose(text: str) -> None:
     """Refuse words that aren't this notation's, before the last of them is taken for a misspelt zone."""
     word = re.match(r"[a-z]+(?= )", tidy(text).lower())
-    if word and word[0] not in _TIME_SHORTHANDS | _DATE_SHORTHANDS and weekday_number(word[0]) is None:
+    if word and word[0] not in (*_TIME_SHORTHANDS, *_DATE_SHORTHANDS, *WEEKDAY_NUMBERS):
         raise _not_a_schedule(text)
     if re.search(r"[0-9]\s*[ap]m\b", text, re.IGNORECASE):
         raise ScheduleError(f'{quote(text)} uses the 12-hour clock. Write a time like "09:30" or "22:00".')
@@ -120,7 +116,7 @@ def _unwrap_ranges(part: str) -> str:
 
 def _normalize_weekdays(term: str) -> str:
     ends = [short_name(end) for end in re.split(r"\.\.|-", term)]
-    first, last = weekday_number(ends[0]), weekday_number(ends[-1])
+    first, last = WEEKDAY_NUMBERS.get(ends[0].lower()), WEEKDAY_NUMBERS.get(ends[-1].lower())
     if len(ends) != 2 or first is None or last is None or first <= last:
         return "..".join(ends)
     # systemd's week starts on Monday, so it takes `Sun..Thu` to be backwards.

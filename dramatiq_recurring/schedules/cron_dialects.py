@@ -95,7 +95,7 @@ def _refuse_quartz_numbers(typed: str, fields: list[str], *years: str) -> None:
     *most, weekdays = fields
     if fields[3] != "?" or not _WEEKDAY_NUMBER.search(weekdays) or _counts_from_zero(weekdays) or not _is_valid(fields):
         return
-    # Spring's `*/2` starts on Monday.
+    # Spring starts a step such as `*/2` on Monday, where cron starts it on Sunday.
     as_spring = name_weekdays(weekdays.replace("*/", "1-7/"))
     quartz, spring = (" ".join([*most, days, *years]) for days in (name_weekdays(weekdays, sunday=1), as_spring))
     raise ScheduleError(
@@ -108,7 +108,7 @@ def _refuse_seconds_last(typed: str, fields: list[str]) -> None:
     if not may_have_seconds_last(fields):
         return
     *most, last = fields
-    # Moving the seconds can put a number in the last place again.
+    # The weekdays are written by name, or the advice would end with a number too, and be refused in its turn.
     moved = _shown(last, *most[:4], name_weekdays(most[4]))
     by_name = f"{_shown(*most, name_weekdays(last))} for the day of the week, or " if _is_valid(fields) else ""
     raise ScheduleError(

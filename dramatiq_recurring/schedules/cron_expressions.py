@@ -55,7 +55,7 @@ def cron(expr: str, timezone: str | ZoneInfo | None = None) -> Schedule:
             return calendar(dated, zone or timezone)
         raise ScheduleError(f'{quote(typed)} names years, which cron can\'t. Write "{" ".join(fields)}" and ends_at.')
     if cron_dialects.may_have_seconds_last(fields):
-        # Rewriting has turned names into numbers, and the schedule's own text must not be ambiguous.
+        # `normalize` wrote a range such as FRI-MON in numbers, and the schedule's own text would then be refused.
         fields[-1] = ",".join(weekdays_of(fields))
     return Cron.build(" ".join(fields), zone or timezone)
 

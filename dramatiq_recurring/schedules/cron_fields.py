@@ -8,9 +8,9 @@ from functools import lru_cache
 from cronsim import CronSim, CronSimError
 
 from .base import ScheduleError
-from .names import MONTHS, WEEKDAYS, short_name, weekday_number
+from .names import MONTH_NUMBERS, WEEKDAY_NUMBERS, WEEKDAYS, short_name
 from .steps import check_steps, unwrap
-from .text import quote, runs
+from .text import quote, ranges
 from .wall_clock import never_fires
 
 # The fields in order, by cronsim's names for them, with the values that each takes.
@@ -22,9 +22,9 @@ _FIELDS = {
     "month": "1-12 or JAN-DEC",
     "day-of-week": "0-7 or MON-SUN",
 }
-_MONTH_NUMBERS = {name[:3].upper(): str(number) for number, name in enumerate(MONTHS, 1)}
 #: By cron's numbers, in which Sunday is both 0 and 7.
 DAY_NAMES = tuple(WEEKDAYS[day % 7][:3].upper() for day in range(-1, 7))
+_DAY_NUMBERS = {name.upper(): (day + 1) % 7 for name, day in WEEKDAY_NUMBERS.items()} | {str(n): n for n in range(8)}
 
 
 @lru_cache(maxsize=4096)
@@ -72,7 +72,7 @@ def name_weekdays(field: str, *, sunday: int = 0) -> str:
     """A valid day-of-week field with names for its numbers, counting Sunday as `sunday`."""
     if sunday:
         field = re.sub(r"(?<![#/0-9])0*([1-7])(?![0-9])", lambda day: str(int(day[1]) - sunday), field)
-        field = re.sub(r"(?<![-0-9A-Z])([0-6])/", r"\1-6/", field)  # There, the week ends on Saturday.
+        field = re.sub(r"(?<![-0-9A-Z])([0-6])/", r"\1-6/", field)  # Where Sunday is 1, a step ends on Saturday.
     terms: list[str] = []
     for term in field.split(","):
         expression = normalize(["*", "*", "*", "*", term])
@@ -116,13 +116,7 @@ def as_calendar(fields: list[str], years: str = "*") -> str | None:
 
 
 def _listed(values: Collection[int], size: int | None, style: str = "") -> str:
-    if len(values) == size:
-        return "*"
-    terms = []
-    for consecutive in runs(values):
-        run = [format(value, style) for value in consecutive]
-        terms += [f"{run[0]}..{run[-1]}"] if len(run) > 2 else run
-    return ",".join(terms)
+    return "*" if len(values) == size else ",".join(ranges(values, "..", lambda value: format(value, style)))
 
 
 def _by_name(fields: list[str]) -> dict[str, str]:
@@ -130,31 +124,26 @@ def _by_name(fields: list[str]) -> dict[str, str]:
 
 
 def _rewrite_range(name: str, term: str) -> str:
-    numbered = re.sub("[A-Z]+", lambda word: _MONTH_NUMBERS.get(word[0], word[0]), term) if name == "month" else term
+    numbered = term
+    if name == "month":
+        numbered = re.sub("[A-Z]+", lambda word: str(MONTH_NUMBERS.get(word[0].lower(), word[0])), term)
     return unwrap(name, numbered, "-") or term
 
 
 def _rewrite_weekdays(name: str, term: str) -> str:
     """Rewrite `FRIL`, and a range that runs up to or through Sunday, neither of which cronsim reads."""
-    if term.endswith("L") and (day := _cron_weekday(term[:-1])) is not None:
+    if term.endswith("L") and (day := _DAY_NUMBERS.get(term[:-1])) is not None:
         return f"{day}L"
     ends = re.fullmatch(r"([A-Z]{3}|[0-7])-([A-Z]{3}|[0-7])(/[0-9]+)?", term)
     if ends is None:
         return term
-    first, last = _cron_weekday(ends[1]), _cron_weekday(ends[2])
+    first, last = _DAY_NUMBERS.get(ends[1]), _DAY_NUMBERS.get(ends[2])
     step = int(ends[3][1:]) if ends[3] else 1
     if first is None or last is None or first <= last or not 0 < step <= 7:
         return term
     if last == 0:
         return f"{first}-7{ends[3] or ''}"
     return ",".join(str(day % 7) for day in range(first, last + 8, step))
-
-
-def _cron_weekday(word: str) -> int | None:
-    if re.fullmatch("[0-7]", word):
-        return int(word)
-    number = weekday_number(word)
-    return None if number is None else (number + 1) % 7
 
 
 def _bad_field(fields: list[str]) -> str | None:

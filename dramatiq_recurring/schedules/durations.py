@@ -38,13 +38,11 @@ _ISO_8601 = re.compile(rf"p(?=.)((?:{_NUMBER}[ymwd])*)(?:t((?:{_NUMBER}[hms])+))
 _UNEVEN = re.compile(r"(?<![a-z])(mo|mos|months?|quarters?|y|yrs?|years?)$|(?<![a-z])(months?|years?) ")
 
 
-def parse_duration(value: object, *, zero: bool = False) -> timedelta:
-    """A duration, from a `timedelta` or from text with units such as `"1h 30m"`. It is positive, or may be `zero`."""
-    return read_duration(value, lead="", zero=zero)
+def parse_duration(value: object, *, zero: bool = False, lead: str = "") -> timedelta:
+    """A duration, from a `timedelta` or from text with units such as `"1h 30m"`. It is positive, or may be `zero`.
 
-
-def read_duration(value: object, *, lead: str, zero: bool = False) -> timedelta:
-    """As `parse_duration`, with `lead` ("every ", say) in front of what an error suggests."""
+    `lead` ("every ", say) goes in front of what an error suggests.
+    """
     if isinstance(value, timedelta):
         shown, microseconds = format_duration(value), value // _MICROSECOND
     elif isinstance(value, str):

@@ -9,20 +9,16 @@ from itertools import product
 from math import prod
 
 from .base import ScheduleError
-from .names import MONTHS, WEEKDAYS, month_number, weekday_number
+from .names import MONTH_NUMBERS, WEEKDAY_NUMBERS, short_name
 from .text import quote
-
-
-def _any_of(names: tuple[str, ...]) -> str:
-    return "(?:" + "|".join(name[:size].lower() for name in names for size in range(len(name), 2, -1)) + ")"
 
 
 def _list_of(item: str) -> str:
     return f"{item}(?:(?:,? (?:and|&) |, ?){item})*"
 
 
-_DAY, _MONTH = _any_of(WEEKDAYS), _any_of(MONTHS)
-# Atomic, or a long list of "tues" (also "tue" and an s) would be tried in every combination.
+_DAY, _MONTH = f"(?:{'|'.join(WEEKDAY_NUMBERS)})", f"(?:{'|'.join(MONTH_NUMBERS)})"
+# "tues" is a name, and also the plural of "tue". The group is atomic, or a long list would be tried in both ways.
 _DAYS = f"(?>{_DAY}s?)"
 _SPAN = r"(?: (?:to|through|thru) | ?- ?|\.\.)"
 _CLOCK = r"(?:noon|midday|midnight|[0-9]{1,2}(?:[:.][0-9]{2}(?::[0-9]{2})?)?(?: ?[ap]\.?m\.?)?)"
@@ -76,7 +72,7 @@ def _read(text: str, phrase: str) -> str | None:
             raise ScheduleError(f"{quote(text)} doesn't say on which days. {_NO_DAYS.format(time)}")
         return f"*-*-* {time}"
     for words, times in _days_and_times(phrase):
-        # "Every day" alone is an interval.
+        # "Every day" with no time is not read as midnight, since it is an interval of 24 hours.
         if (days := _days(words)) and (times or days != "*-*-*"):
             if "night" in words:
                 _refuse_morning_times(text, times)
@@ -103,11 +99,11 @@ def _days(phrase: str) -> str | None:
             return days
     if listed := re.fullmatch(f"(?:week(?:ly)? on |from )?({_list_of(f'{_DAYS}(?:{_SPAN}{_DAYS})?')})", phrase):
         spans = re.findall(f"({_DAY})s?(?:{_SPAN}({_DAY})s?)?", listed[1])
-        return ",".join("..".join(_short_day(end) for end in span if end) for span in spans)
+        return ",".join("..".join(short_name(end) for end in span if end) for span in spans)
     if monthly := re.fullmatch(_MONTHLY.format(f"{_NTHS} (?:day|{_DAY})|first", _MONTHS), phrase):
         *_, day = (words := re.findall("[a-z0-9]+", monthly["a"] or monthly["b"]))
         nths, week = sorted({_NTH[word] for word in words if word in _NTH}), day not in ("first", "day")
-        lead = f"{_short_day(day)} *-{_months(monthly)}" if week else f"*-{_months(monthly)}"
+        lead = f"{short_name(day)} *-{_months(monthly)}" if week else f"*-{_months(monthly)}"
         if nths[0] < 0:
             # One expression can't count days from both ends of the month.
             return None if nths[1:] else f"{lead}~1{'..7' if week else ''}"
@@ -116,16 +112,12 @@ def _days(phrase: str) -> str | None:
         return f"*-{_months(monthly)}-" + ",".join(day.zfill(2) for day in re.findall("[0-9]+", phrase))
     date = "([0-9]{1,2})(?:st|nd|rd|th)?"
     if yearly := re.fullmatch(f"year(?:ly)? on (?:the )?(?:({_MONTH}) {date}|{date}(?: of)? ({_MONTH}))", phrase):
-        return f"*-{month_number(yearly[1] or yearly[4]):02}-{(yearly[2] or yearly[3]).zfill(2)}"
+        return f"*-{MONTH_NUMBERS[yearly[1] or yearly[4]]:02}-{(yearly[2] or yearly[3]).zfill(2)}"
     return None
 
 
 def _months(monthly: re.Match[str]) -> str:
-    return ",".join(f"{month_number(month):02}" for month in re.findall(_MONTH, monthly["months"] or "")) or "*"
-
-
-def _short_day(word: str) -> str:
-    return WEEKDAYS[weekday_number(word) or 0][:3]
+    return ",".join(f"{MONTH_NUMBERS[month]:02}" for month in re.findall(_MONTH, monthly["months"] or "")) or "*"
 
 
 def _times(text: str, phrase: str) -> str:
@@ -190,7 +182,7 @@ def _refuse_with_a_rule(text: str, phrase: str, zone: str) -> None:
             continue
         fields = _times(text, times or "midnight").split(":")
         if working:
-            # BYSETPOS counts every time of day.
+            # BYSETPOS counts occurrences and not days, so each time of day needs a position of its own.
             places = range(1, prod(field.count(",") + 1 for field in fields) + 1)
             rule += ",".join(str(place if working[1] == "first" else -place) for place in places)
         rule += "".join(f";BY{name}={field}" for name, field in zip(("HOUR", "MINUTE", "SECOND"), fields, strict=False))

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from .base import Schedule, ScheduleError, in_utc
-from .durations import UNIT_WORDS, duration_in_words, format_duration, read_duration
-from .text import quote, read_iso, tidy
+from .durations import UNIT_WORDS, duration_in_words, format_duration, parse_duration
+from .text import quote, read_instant, tidy
 
 MIN_INTERVAL = timedelta(milliseconds=100)
 
@@ -16,11 +16,6 @@ class Every(Schedule):
 
     period: timedelta
     start: datetime | None = None
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "period", _read_interval(self.period, "every"))
-        if self.start is not None:
-            object.__setattr__(self, "start", _read_start(self.start))
 
     def next_after(self, moment: datetime) -> datetime:
         moment = in_utc(moment)
@@ -47,9 +42,6 @@ class After(Schedule):
 
     delay: timedelta
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "delay", _read_interval(self.delay, "after"))
-
     def next_after(self, moment: datetime) -> datetime:
         return in_utc(moment) + self.delay
 
@@ -73,7 +65,7 @@ def after(duration: timedelta | str) -> After:
 def _read_interval(value: object, keyword: str) -> timedelta:
     if isinstance(value, str) and tidy(value).lower() in UNIT_WORDS:
         value = f"1 {value}"
-    interval = read_duration(value, lead=f"{keyword} ")
+    interval = parse_duration(value, lead=f"{keyword} ")
     if interval < MIN_INTERVAL:
         shown, least = format_duration(interval), format_duration(MIN_INTERVAL)
         raise ScheduleError(f'"{shown}" is too short. Write at least "{keyword} {least}".')
@@ -82,12 +74,9 @@ def _read_interval(value: object, keyword: str) -> timedelta:
 
 def _read_start(value: object) -> datetime:
     try:
-        start = read_iso(value) if isinstance(value, str) else value
-        if isinstance(start, datetime):
-            return in_utc(start)
+        return in_utc(read_instant(value))
     except (ValueError, OverflowError):
-        pass
-    raise ScheduleError(
-        f"The start {quote(value)} is not a date and time with an offset. "
-        'Write one like "2027-01-01T03:00:00+00:00", or give an aware datetime.'
-    )
+        raise ScheduleError(
+            f"The start {quote(value)} is not a date and time with an offset. "
+            'Write one like "2027-01-01T03:00:00+00:00", or give an aware datetime.'
+        ) from None

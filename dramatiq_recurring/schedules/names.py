@@ -9,20 +9,18 @@ MONTHS = (
 )
 
 
-def weekday_number(word: str) -> int | None:
-    """0 for Monday to 6 for Sunday, from three or more letters of the name in any case."""
-    return _find(word, WEEKDAYS)
+def _by_spelling(names: tuple[str, ...], first: int) -> dict[str, int]:
+    return {name[:size].lower(): n for n, name in enumerate(names, first) for size in range(len(name), 2, -1)}
 
 
-def month_number(word: str) -> int | None:
-    """1 for January to 12 for December, read like a weekday."""
-    index = _find(word, MONTHS)
-    return None if index is None else index + 1
+#: By three or more letters of the name, in lower case and longest first. Monday is 0, and January is 1.
+WEEKDAY_NUMBERS, MONTH_NUMBERS = _by_spelling(WEEKDAYS, 0), _by_spelling(MONTHS, 1)
+_SPELLINGS = WEEKDAY_NUMBERS | MONTH_NUMBERS
 
 
 def short_name(word: str) -> str:
     """`"Mon"` for `"MONDAY"` and `"Sep"` for `"sept"`. Any other word is left as it is."""
-    return word if _find(word, WEEKDAYS + MONTHS) is None else word[:3].title()
+    return word[:3].title() if word.lower() in _SPELLINGS else word
 
 
 def respell(word: str) -> str:
@@ -31,9 +29,4 @@ def respell(word: str) -> str:
     # Three letters leave so little to go on that the first two must be right.
     near = [name for name in names if name[:2] == word[:2].title()]
     close = get_close_matches(word.title(), near, cutoff=0.6 if len(word) == 3 else 0.8)
-    return close[0] if len(close) == 1 and _find(word, WEEKDAYS + MONTHS) is None else word
-
-
-def _find(word: str, names: tuple[str, ...]) -> int | None:
-    start = word.title()
-    return next((index for index, name in enumerate(names) if len(start) >= 3 and name.startswith(start)), None)
+    return close[0] if len(close) == 1 and word.lower() not in _SPELLINGS else word

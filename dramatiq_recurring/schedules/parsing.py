@@ -9,10 +9,10 @@ from .base import Schedule, ScheduleError
 from .calendar_expressions import calendar
 from .cron_dialects import nearest_weekday
 from .cron_expressions import cron, stored_cron
-from .durations import format_duration, parse_duration, read_duration
+from .durations import format_duration, parse_duration
 from .english import as_calendar_text
 from .icalendar import IS_RULE, rrule
-from .intervals import Every, after, every
+from .intervals import after, every
 from .names import respell
 from .one_offs import At, at
 from .text import quote, split_fields, tidy
@@ -43,7 +43,7 @@ def parse_schedule(text: str, timezone: str | ZoneInfo = "UTC") -> Schedule:
 
 
 def _suggestion(text: str) -> str:
-    """A question that has the text with its names and its times mended, if that is a schedule."""
+    """A "Did you mean", if mending misspelt names and times like 0930 makes the text a schedule. Otherwise empty."""
     mended = re.sub(r"(?<![^ .,-])[A-Za-z]{3,}(?![^ .,-])", lambda word: respell(word[0]), text)
     mended = re.sub(r"(?<=[A-Za-z] )([01][0-9]|2[0-3])([0-5][0-9])(?![^ ])", r"\1:\2", mended)
     try:
@@ -55,7 +55,7 @@ def _suggestion(text: str) -> str:
 def parse_stored_schedule(text: str) -> Schedule:
     """The schedule whose `str()` this is, even if the same text would be refused as ambiguous when typed."""
     if _STORED_ONE_OFF.fullmatch(text):
-        # Ahead of the rest, since each of 100,000 one-offs has a text of its own.
+        # Each of 100,000 one-offs has a text of its own, so they would only push other schedules out of the cache.
         return At(datetime.fromisoformat(text[:19] + "Z"))
     return stored_cron(text) if text[:1] in "*0123456789" and _is_cron(text) else _parse(tidy(text), "UTC", typed=False)
 
@@ -121,9 +121,9 @@ def as_schedule(value: object, timezone: str | ZoneInfo) -> Schedule:
     if isinstance(value, str):
         return parse_schedule(value, timezone)
     if isinstance(value, datetime):
-        return At(value)
+        return at(value)
     if isinstance(value, timedelta | int | float) and not isinstance(value, bool):
-        return Every(read_duration(value, lead="every "))  # For a number, this raises with the unit to add.
+        return every(parse_duration(value, lead="every "))  # For a number, this raises with the unit to add.
     raise ScheduleError(
         f'{quote(value)} is not a schedule. Write text such as "every 60s" or "0 10 * * *", or give a timedelta '
         "or an aware datetime."
@@ -150,7 +150,7 @@ def _refuse_bare_duration(text: str) -> None:
             f'rule "{nearest_weekday(int(text[:-1]), "0 0 0 * * *")}".'
         )
     if re.fullmatch(r"-?[0-9.]+", text):
-        read_duration(text, lead="every ")
+        parse_duration(text, lead="every ")  # This raises, with the unit to add.
     try:
         duration = format_duration(parse_duration(text))
     except ScheduleError:

@@ -1,7 +1,7 @@
 """Tidying what people type, and quoting it back to them."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from itertools import groupby
 
@@ -41,10 +41,31 @@ def read_iso(text: str) -> datetime | None:
         return None
 
 
-def runs(values: Iterable[int]) -> Iterator[list[int]]:
-    """The values in order, in groups of consecutive ones, for writing as ranges."""
+def read_instant(value: object) -> datetime:
+    """An aware datetime, from one or from ISO text with an offset."""
+    moment = read_iso(value) if isinstance(value, str) else value
+    if not isinstance(moment, datetime):
+        raise ScheduleError(
+            f'{quote(value)} is not a date and time. Write one like "2027-01-01T03:00:00+00:00", '
+            "or give an aware datetime."
+        )
+    if moment.utcoffset() is None:
+        instead = (
+            f'Write its offset, as in "{moment.isoformat()}+00:00"'
+            if isinstance(value, str)
+            else 'Write datetime(..., tzinfo=ZoneInfo("Europe/Berlin")) or datetime.now(UTC) + timedelta(...)'
+        )
+        raise ScheduleError(f"{moment.isoformat()} has no time zone. {instead}.")
+    return moment
+
+
+def ranges(values: Iterable[int], dash: str, name: Callable[[int], str] = str) -> list[str]:
+    """The values in order, each by its `name`. Three or more in a row are a range, with `dash` between its ends."""
+    terms: list[str] = []
     for _, pairs in groupby(enumerate(sorted(values)), key=lambda pair: pair[1] - pair[0]):
-        yield [value for _, value in pairs]
+        run = [name(value) for _, value in pairs]
+        terms += [f"{run[0]}{dash}{run[-1]}"] if len(run) > 2 else run
+    return terms
 
 
 def join(words: Iterable[str], conjunction: str = "and") -> str:

@@ -6,13 +6,12 @@ from collections.abc import Iterable
 from copy import copy
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from functools import lru_cache
 from typing import Any, ClassVar, Self
 from zoneinfo import ZoneInfo
 
 from .base import Schedule, ScheduleError, in_utc
 from .clock_changes import next_occurrence
-from .names import weekday_number
+from .names import WEEKDAY_NUMBERS
 from .text import check_length, quote, split_fields
 from .zones import load_zone, parse_zone
 
@@ -23,10 +22,10 @@ _ZONE_PREFIX = re.compile(r"(?:CRON_)?TZ=(.*)", re.IGNORECASE)
 class WallClockSchedule(Schedule):
     expression: str
     zone: str
-    # False while the zone is UTC only for want of another. Not compared, since the text form can't say it.
+    # False if no zone was given, so that a default may replace UTC. It isn't compared, since `str()` can't keep it.
     has_own_zone: bool = field(default=True, compare=False, repr=False)
 
-    # A schedule with no occurrence after this never fires. It is early, as a date in the past is over, not wrong.
+    # A schedule with no occurrence after this is refused. It is this early so that a date which has passed is accepted.
     _fires_after: ClassVar[datetime] = datetime(1969, 12, 30, tzinfo=UTC)
 
     @classmethod
@@ -45,7 +44,7 @@ class WallClockSchedule(Schedule):
         return self
 
     def next_after(self, moment: datetime) -> datetime | None:
-        return _next_after(self, in_utc(moment).replace(microsecond=0))
+        return self._search(in_utc(moment).replace(microsecond=0), load_zone(self.zone))
 
     def explain(self) -> str:
         words = self._in_words()
@@ -64,12 +63,6 @@ class WallClockSchedule(Schedule):
 
     @abstractmethod
     def _in_words(self) -> str: ...
-
-
-# Chains that fall due together mostly share a schedule, and so ask the same question.
-@lru_cache(maxsize=4096)
-def _next_after(schedule: WallClockSchedule, moment: datetime) -> datetime | None:
-    return schedule._search(moment, load_zone(schedule.zone))
 
 
 def search_with(iterator: Any, hour_and_minute: Iterable[str], moment: datetime, zone: ZoneInfo) -> datetime | None:
@@ -112,8 +105,8 @@ def zone_of(text: str, names: Iterable[str | None]) -> str | None:
 def _looks_like_zone(word: str) -> bool:
     start = re.match(r"[a-z]+|[+-]", word, re.IGNORECASE)
     if start is None or word.endswith(")") or re.fullmatch(r"L|H([(/].*)?", word, re.IGNORECASE):
-        return False  # Other dialects' last fields, which have errors of their own.
-    return weekday_number(start[0]) is None and weekday_number(start[0].upper().removesuffix("L")) is None
+        return False  # These are the last fields of Quartz, AWS and Jenkins, which have errors of their own.
+    return start[0].lower().removesuffix("l") not in WEEKDAY_NUMBERS
 
 
 def never_fires(expression: str) -> ScheduleError:

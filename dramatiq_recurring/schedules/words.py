@@ -7,7 +7,7 @@ from oncalendar import BaseIterator
 
 from .names import MONTHS, WEEKDAYS
 from .recurrences import DAY, Recurrence
-from .text import join, runs
+from .text import join, ranges
 
 _ALL_YEARS = set(range(1970, 2200))
 _MOST_TIMES_LISTED = 6
@@ -99,8 +99,4 @@ def _ordinal(number: int) -> str:
 
 
 def _runs(values: Collection[int], name: Callable[[int], str]) -> str:
-    """The values in order, with three or more in a row as a range."""
-    words: list[str] = []
-    for run in runs(values):
-        words += [f"{name(run[0])} through {name(run[-1])}"] if len(run) > 2 else map(name, run)
-    return join(words)
+    return join(ranges(values, " through ", name))

@@ -10,7 +10,6 @@ import pytest
 
 from dramatiq_recurring.schedules import (
     After,
-    Every,
     ScheduleError,
     after,
     as_schedule,
@@ -52,7 +51,7 @@ def test_a_start_must_be_an_instant(start):
         every("1h", start=start)
 
 
-@pytest.mark.parametrize("build", [every, after, Every, After])
+@pytest.mark.parametrize("build", [every, after])
 def test_the_shortest_interval_is_100_ms(build):
     assert build(timedelta(milliseconds=100)).next_after(NEW_YEAR) == at("2027-01-01T00:00:00.1Z")
     with pytest.raises(ScheduleError, match='"99ms" is too short'):
