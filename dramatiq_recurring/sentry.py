@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 __all__ = ["CronMonitors"]
 
-#: Sentry takes six check-ins a minute. Runs this far apart make four, which leaves room for a success and a failure.
+#: Runs closer together than this check in once a minute, since Sentry drops a monitor's check-ins beyond six a minute.
 _APART = 15 * SECOND
 #: Sentry refuses a monitor with a longer margin, and cuts a longer slug short.
 _LONGEST_MARGIN, _LONGEST_SLUG = 7 * 24 * 60 * MINUTE, 50
@@ -42,7 +42,7 @@ class CronMonitors(Observer):
     """Gives each declared chain a monitor, made from its schedule. Call `sentry_sdk.init` as usual."""
 
     def __init__(self) -> None:
-        #: The pause or change of schedule that this process last told of, by chain.
+        #: By chain, the last pause or change of schedule that this process reported to Sentry.
         self._told: dict[str, tuple[int, bool]] = {}
 
     def pass_recorded(self, before: Chain, after: Chain) -> None:
@@ -54,7 +54,7 @@ class CronMonitors(Observer):
         too_late = entry.again and following is not None and stale is not None and stale[0] < following.due
         if following is not None and following.scheduled_at == entry.occurrence and not too_late:
             return
-        # The record says whether this minute has had its check-in, so the limit holds however many workers there are.
+        # Whether this minute has had its check-in is read from the chain's record, so that all workers agree on it.
         if health.failing(after):
             latest = before.last.ended if before.last else 0
         else:
@@ -99,11 +99,11 @@ def _monitor(chain: Chain, now: int) -> MonitorConfig:
     # One failure among a fast chain's many successes would otherwise open an issue, and close it within seconds.
     common: MonitorConfig = {"checkin_margin": _minutes(margin), "failure_issue_threshold": 1 + (0 < period < MINUTE)}
     if isinstance(schedule, WallClockSchedule) and (crontab := schedule.crontab()):
-        # Sentry reads it with this same library. `next_in`, `starts_at` or a clock change may put our run later.
+        # Sentry also reads a crontab with cronsim. It won't do if `next_in` or a clock change puts our run too late.
         expected = next(CronSim(crontab, to_datetime(now).astimezone(parse_zone(schedule.zone))), None)
         if expected is not None and due + allowance <= from_datetime(expected) + margin:
             return common | {"schedule": {"type": "crontab", "value": crontab}, "timezone": schedule.zone}
-    # Sentry counts an interval from the check-in that brought it, so each can give the wait that really follows.
+    # Sentry counts an interval from the latest check-in, so each check-in can give the real wait until the next run.
     wait = _minutes(max(due - now, grid.cadence(text).interval, MINUTE))
     if wait % 60:
         return common | {"schedule": {"type": "interval", "value": wait, "unit": "minute"}}

@@ -53,13 +53,13 @@ _missed = meter.create_counter(PREFIX + "missed_occurrences", "{occurrence}", "O
 _skipped = meter.create_counter(PREFIX + "lease.skips", "{message}", "Messages dropped because a lease was busy.")
 _incidents = meter.create_counter(PREFIX + "incidents", "{incident}", "Rare events that need a look, by kind.")
 
-#: Whether the app has set up tracing or metrics, as last looked, and whether metrics. Even the API's empty calls cost a
-#: twentieth of a pass.
+#: `installed` is whether the app has set up tracing or metrics, and `_measured` whether metrics, as last checked.
+#: Callers skip the API when it has no provider, since even its empty calls cost a twentieth of a pass.
 installed = _measured = False
 
 
 class Observer(Middleware):
-    """A middleware of this package's own that only reports. A successor needn't meet its enqueue hooks."""
+    """One of this package's middlewares that only report, so a chain's own messages may skip its enqueue hooks."""
 
     def pass_recorded(self, before: Chain, after: Chain) -> None:
         """This worker has written a pass's outcome, which is `after.last`."""
@@ -85,7 +85,7 @@ def look_for_providers() -> None:
 
 
 def is_placeholder(provider: object) -> bool:
-    """Whether this is what the API gives before an app sets a provider. By name, since one class is private."""
+    """Whether this is the API's stand-in for a provider. Names are compared, since one of the classes is private."""
     return type(provider).__name__.lstrip("_") in ("ProxyTracerProvider", "ProxyMeterProvider")
 
 
@@ -161,7 +161,7 @@ def start_pass(
 
 
 def explain_start(span: Span, label: str, hold: Hold, spent: Mapping[str, int], due: int, before: Entry | None) -> None:
-    """Say what a pass waited for. `spent` is what this worker saw of that, from `due` on."""
+    """Report why a pass started late. `spent` is the time that this worker saw it wait since `due`, by cause."""
     if sum(spent.values()) < _NOTICEABLE and hold.attempt == 1:
         return
     waits = dict(spent)
@@ -194,7 +194,7 @@ def end_pass(span: Span, outcome: Outcome, error: BaseException | None, at: int 
 
 
 def written(broker: Broker, before: Chain, after: Chain, error: str = "") -> None:
-    """Told by whoever writes an outcome, so that a pass which two workers report counts once. `error` is its type."""
+    """Count a pass. Only the worker that wrote its outcome calls this, so it counts once. `error` is a type name."""
     if _measured and (entry := after.last) is not None:
         labels = {_CHAIN: gauges.label(after), _ACTOR: entry.step, _OUTCOME: entry.outcome.value}
         _passes.add(1, labels)
@@ -249,17 +249,14 @@ def incident(kind: str) -> None:
 
 def declared(broker: Broker, chains: Iterable[Chain], now: int, *, first: bool) -> None:
     """A worker has read the chains that it declares."""
-    if first:
-        _start_at_zero({(gauges.label(chain), step.actor) for chain in chains for step in chain.spec.steps})
     for chain in chains:
         _tell_observers(broker, "chain_read", chain, now)
-
-
-def _start_at_zero(series: Iterable[tuple[str, str]]) -> None:
-    """Prometheus sees no increase in a counter that first appears at 1."""
+    if not first:
+        return
+    # Each counter starts at 0, since Prometheus sees no increase in one that first appears at 1.
     for kind in _INCIDENTS:
         _incidents.add(0, {PREFIX + "kind": kind})
-    for label, actor in series:
+    for label, actor in {(gauges.label(chain), step.actor) for chain in chains for step in chain.spec.steps}:
         labels = _labels(label, actor)
         for counter in (_warn_deadlines, _revivals, _lost_leases, _missed):
             counter.add(0, labels)

@@ -38,6 +38,7 @@ class Catalog:
         self._defaults = defaults
         self._declared: dict[str, Declaration] = {}
         self._from_file: dict[str, Declaration] = {}
+        self._overrides = {entry.name: entry.options for entry in from_file if not entry.sequence and not entry.keyed}
         self._steps = {step for entry in from_file if entry.sequence for step in entry.steps}
         for entry in from_file:
             _add(self._from_file, entry)
@@ -53,8 +54,7 @@ class Catalog:
         schedule = actor.options.get("recurring")
         names = opts.OWN_OPTIONS if schedule is None else opts.CHAIN_OPTIONS
         own = opts.parse_options(owner, {option: value for option, value in actor.options.items() if option in names})
-        from_file = self._from_file[name].options if name in self._from_file else {}
-        limits.of_options(actor, [self._defaults | own | from_file], ())
+        limits.of_options(actor, [self._defaults | own | self._overrides.get(name, {})], ())
         if schedule is None:
             return None
         opts.parse_schedule_option(owner, "recurring", schedule, own.get("timezone", self.timezone))
@@ -67,17 +67,27 @@ class Catalog:
 
     def _with_file(self, declared: Declaration) -> Declaration:
         """The file's options for the actor win over the code's, and those for the key over both."""
-        if declared.keyed and (general := self._from_file.get(declared.steps[0])):
-            declared = replace(declared, options=declared.options | general.options)
-        return _overlay(declared, self._from_file.get(declared.name))
+        if declared.keyed and declared.steps[0] in self._overrides:
+            declared = replace(declared, options=declared.options | self._overrides[declared.steps[0]])
+        if (entry := self._from_file.get(declared.name)) is None:
+            return declared
+        if entry.sequence != declared.sequence:
+            kind = "a sequence" if declared.sequence else "an actor"
+            raise DeclarationError(f"{entry.owner}: in the code, {entry.name!r} is {kind}.")
+        return replace(
+            entry,
+            steps=entry.steps or declared.steps,
+            schedule=entry.schedule or declared.schedule,
+            arguments=declared.arguments if entry.arguments is None else entry.arguments,
+            options=declared.options | entry.options,
+        )
 
     def policies(self, broker: Broker, chains: Iterable[Declaration] = ()) -> Policies:
-        overrides = {name: e.options for name, e in self._from_file.items() if not e.sequence and not e.keyed}
         singletons = {c.steps[0] for c in chains if not c.sequence and c.options.get("singleton") is True}
-        return Policies(broker, self.timezone, self._defaults, self.singleton_queues, overrides, singletons)
+        return Policies(broker, self.timezone, self._defaults, self.singleton_queues, self._overrides, singletons)
 
     def queues(self) -> set[str]:
-        """Those that declarations name."""
+        """The queues that declarations name with `queue_name`."""
         declared = (*self._declared.values(), *self._from_file.values())
         return {each.options["queue_name"] for each in declared if "queue_name" in each.options}
 
@@ -92,8 +102,7 @@ class Catalog:
         actors = {actor.actor_name: actor for actor in broker.actors.values()}
         heirs: dict[str, str] = {}
         for name, actor in actors.items():
-            from_file = self._from_file[name].options if name in self._from_file else {}
-            if not (former := from_file.get("renamed_from", actor.options.get("renamed_from"))):
+            if not (former := self._overrides.get(name, {}).get("renamed_from", actor.options.get("renamed_from"))):
                 continue
             if (other := heirs.setdefault(former, name)) != name:
                 raise DeclarationError(f"{other!r} and {name!r} are both renamed from {former!r}. Keep that on one.")
@@ -156,7 +165,7 @@ class Plan:
         self._steps: dict[tuple[str, str], Policy] = {}
         #: For each actor whose sent messages run as passes: how they run, and the chains whose leases they take.
         self.gated: dict[str, tuple[Policy, tuple[Need, ...]]] = {}
-        #: The names that a declared chain may have had, the likeliest first; and the name that an actor had.
+        #: The names that a declared chain may have had, the likeliest first.
         self.renames: dict[str, tuple[str, ...]] = {}
         self.renamed_actors = renamed_actors
         chains = list(chains)
@@ -253,22 +262,6 @@ def _add(chains: dict[str, Declaration], declaration: Declaration) -> None:
         fix = "Give each its own name" if declaration.sequence else "Give each schedule its own key"
         raise DeclarationError(f"{declaration.owner}: the chain {declaration.name!r} is declared twice. {fix}.")
     chains[declaration.name] = declaration
-
-
-def _overlay(declared: Declaration, entry: Declaration | None) -> Declaration:
-    if entry is None:
-        return declared
-    if entry.sequence != declared.sequence:
-        raise DeclarationError(
-            f"{entry.owner}: in the code, {entry.name!r} is {'a sequence' if declared.sequence else 'an actor'}."
-        )
-    return replace(
-        entry,
-        steps=entry.steps or declared.steps,
-        schedule=entry.schedule or declared.schedule,
-        arguments=declared.arguments if entry.arguments is None else entry.arguments,
-        options=declared.options | entry.options,
-    )
 
 
 def _check_actors(broker: Broker, declaration: Declaration) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +18,6 @@ from . import payloads
 
 #: An actor, or its name.
 ActorLike = Actor[Any, Any] | str
-_OUR_MODULES = re.compile(r"dramatiq(_recurring)?\.")
 
 
 @dataclass(frozen=True)
@@ -107,10 +105,15 @@ def of_sequence(
     )
 
 
+def passes_through(wrapper: object) -> bool:
+    """Whether a wrapper is Dramatiq's or ours. These pass an actor's arguments straight on, where an app's may not."""
+    module = getattr(wrapper, "__globals__", {}).get("__name__", "")
+    return module.partition(".")[0] in ("dramatiq", "dramatiq_recurring")
+
+
 @lru_cache(maxsize=1024)
 def _bind(fn: Callable[..., Any], positional: int, keywords: tuple[str, ...]) -> None:
-    # Dramatiq's wrapper and ours pass arguments straight on. The app's own may supply some, so that is what must fit.
-    while hasattr(fn, "__wrapped__") and _OUR_MODULES.match(getattr(fn, "__globals__", {}).get("__name__", "")):
+    while hasattr(fn, "__wrapped__") and passes_through(fn):
         fn = fn.__wrapped__
     inspect.signature(fn, follow_wrapped=False).bind(*range(positional), **dict.fromkeys(keywords))
 

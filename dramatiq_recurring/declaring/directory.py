@@ -62,7 +62,7 @@ def rename_actors(store: Store, renamed: Mapping[str, str], declared: Collection
 
 
 def _rename_chains(store: Store, renamed: Mapping[str, Sequence[str]], declared: Collection[str]) -> None:
-    """The same for declared chains, each with the names that it may have had, the likeliest first."""
+    """Have each declared chain's name lead to the same identity as the likeliest of its possible old names."""
     for new, formers in renamed.items():
         known = store.names
         if known.of_chain(new) in map(known.of_chain, formers):

@@ -56,10 +56,8 @@ def _tables(where: str, name: str, value: object) -> Iterator[tuple[str, dict[st
             for key, inner in table.items()
             if key not in ("args", "kwargs", "message_options") and _is_table(inner)
         }
-        if own := {key: inner for key, inner in table.items() if key not in nested}:
-            yield name, own
-        elif not nested:
-            yield name, {}
+        if len(nested) < len(table) or not table:
+            yield name, {key: inner for key, inner in table.items() if key not in nested}
         for key, inner in nested.items():
             yield from _tables(where, f"{name}.{key}", inner)
 

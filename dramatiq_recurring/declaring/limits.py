@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from hashlib import blake2b
 from string import Formatter
@@ -15,10 +16,9 @@ from dramatiq import Actor
 from ..errors import DeclarationError
 from ..rules.leases import Need
 from ..rules.records import lease_key
+from .declarations import passes_through
 from .options import NAME_LIMIT, Parsed, suggest
 
-#: Packages whose wrappers pass an actor's arguments straight on.
-_PASS_THROUGH = ("dramatiq", "dramatiq_recurring")
 _ESCAPES = str.maketrans({"\\": "\\\\", "{": "\\{", "}": "\\}"})
 #: A parameter or a position, and then any number of `[key]` and `.attribute`.
 _FIELD, _PART = re.compile(r"([^.\[]*)((?:\.[^.\[]+|\[[^\]]+\])*)"), re.compile(r"\.([^.\[]+)|\[([^\]]+)\]")
@@ -63,65 +63,62 @@ class Limits:
         self.fixed = tuple(limit.need({}) for limit in self._limits if not limit.fields)
         self.keyed = len(self.fixed) < len(self._limits)
         if self.keyed:
-            self._roots = {root for limit in self._limits for root in limit.roots}
-            self._signature, self._wrapped = _signature(
-                actor.fn, {root for root in self._roots if isinstance(root, str)}
-            )
-            self._check(actor.actor_name)
-            positional = [p.name for p in self._signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-            self._positions = {name: position for position, name in enumerate(positional)}
+            roots = {root for limit in self._limits for root in limit.roots}
+            signature, wrapped = _signature(actor.fn, {root for root in roots if isinstance(root, str)})
+            self._readers = {root: _reader(actor.actor_name, signature, wrapped, root) for root in roots}
 
     def needs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Need, ...]:
         """Raises `ValueError` if the arguments can't fill a template."""
         if not self.keyed:
             return self.fixed
-        values = {root: self._value(root, args, kwargs) for root in self._roots}
+        values = {root: read(args, kwargs) for root, read in self._readers.items()}
         return tuple([limit.need(values) for limit in self._limits])
 
-    def _value(self, root: str | int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
-        position = root if isinstance(root, int) else self._positions.get(root, len(args))
-        # Behind a decorator, a position in the message may not be that position in the function.
-        unwrapped = [] if self._wrapped else list(self._positions)
-        name = root if isinstance(root, str) else unwrapped[root] if root < len(unwrapped) else None
-        if position < len(args) and name not in kwargs:
-            return args[position]
+
+def _reader(actor: str, signature: inspect.Signature, wrapped: bool, root: str | int) -> Callable[..., object]:
+    """A function that finds, in a message's `args` and `kwargs`, the parameter or position that a template names."""
+    parameters = signature.parameters.values()
+    defaults = {p.name: p.default for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    if isinstance(root, str):
+        if root not in defaults:
+            raise DeclarationError(
+                f"Actor {actor!r} has no parameter {root!r}, which its lease names in braces."
+                f"{suggest(root, defaults)} For a brace that is only text, write it twice."
+            )
+        name, position = root, positional.index(root) if root in positional else sys.maxsize
+    elif root < len(positional) and not wrapped:
+        name, position = positional[root], root
+    elif wrapped or any(p.kind is p.VAR_POSITIONAL for p in parameters):
+        # It has no name to go by. Behind a decorator, a position in the message may be another in the function.
+        name, position = None, root
+    else:
+        raise DeclarationError(f"Actor {actor!r} has no argument at position {root}. The first is {{0}}.")
+    default = signature.empty if name is None else defaults[name]
+
+    def read(args: Sequence[Any], kwargs: Mapping[str | None, Any]) -> object:
         if position < len(args):
+            if name not in kwargs:
+                return args[position]
             problem = f"the arguments don't fit the actor, which gets {name!r} twice"
-        elif name is not None and name in kwargs:
-            return kwargs[name]
-        elif name is not None and (default := self._signature.parameters[name].default) is not inspect.Parameter.empty:
-            return default
+        elif (value := kwargs.get(name, default)) is not signature.empty:
+            return value
         else:
             problem = f"it is missing a required argument: {root!r}"
         hint = " If a decorator supplies a parameter, name the lease by a position in the message, as in {0}."
-        raise ValueError(f"Its lease has no name, since {problem}.{hint if self._wrapped else ''}")
+        raise ValueError(f"Its lease has no name, since {problem}.{hint if wrapped else ''}")
 
-    def _check(self, actor: str) -> None:
-        parameters = self._signature.parameters.values()
-        named = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        endless = self._wrapped or any(p.kind is p.VAR_POSITIONAL for p in parameters)
-        for root in self._roots:
-            if isinstance(root, str) and root not in named:
-                raise DeclarationError(
-                    f"Actor {actor!r} has no parameter {root!r}, which its lease names in braces."
-                    f"{suggest(root, named)} For a brace that is only text, write it twice."
-                )
-            if (
-                isinstance(root, int)
-                and not endless
-                and root >= sum(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
-            ):
-                raise DeclarationError(f"Actor {actor!r} has no argument at position {root}. The first is {{0}}.")
+    return read
 
 
 def _signature(fn: Any, names: set[str]) -> tuple[inspect.Signature, bool]:
-    """That of the outermost wrapper which names its parameters, and whether an app's decorator stands before it."""
+    """The outermost signature that has these parameters and no `*args`, and whether an app's decorator wraps that."""
     wrapped = False
     while hasattr(fn, "__wrapped__"):
         own = inspect.signature(fn, follow_wrapped=False)
         if names <= own.parameters.keys() and not any(p.kind is p.VAR_POSITIONAL for p in own.parameters.values()):
             return own, wrapped
-        wrapped |= getattr(fn, "__globals__", {}).get("__name__", "").partition(".")[0] not in _PASS_THROUGH
+        wrapped |= not passes_through(fn)
         fn = fn.__wrapped__
     return inspect.signature(fn), wrapped
 
@@ -149,7 +146,7 @@ def _look_up(values: Mapping[str | int, Any], field: str, root: str | int, parts
 
 
 def of_options(actor: Actor[Any, Any], layers: Sequence[Parsed], singleton_queues: Collection[str]) -> Limits:
-    """Each layer's `singleton` adds a lease. The last layer's `concurrency` counts."""
+    """The limits of some layers of options. Every layer's `singleton` applies, and only the last's `concurrency`."""
     name, options = _literal(actor.actor_name), layers[-1]
     queue = options.get("queue_name", actor.queue_name)
     limits = [Limit("queue:", _literal(queue))] if queue in singleton_queues else []

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from difflib import get_close_matches
+from functools import partial
 from string import Formatter
 from typing import Annotated, Any, Literal, Required, TypedDict, get_args, get_type_hints
 from uuid import UUID
@@ -20,7 +21,7 @@ from ..errors import DeclarationError
 from ..rules.terms import CatchUp
 from ..rules.units import MILLISECOND, MINUTE, SECOND, from_datetime, from_timedelta, to_datetime, to_timedelta
 from ..schedules import Schedule, ScheduleError, as_schedule, format_duration, parse_duration, parse_zone
-from ..schedules.text import read_instant
+from ..schedules.text import join, quote, read_instant
 from . import payloads
 
 #: Ten years. Dramatiq's own "no limit" is infinity, which a message can't carry as JSON.
@@ -32,6 +33,7 @@ HISTORY_LIMIT = 1000
 Duration = str | timedelta
 ScheduleLike = str | timedelta | datetime | Schedule
 Key = str | int | UUID
+WhenBusy = Literal["wait", "skip", "coalesce"]
 Parsed = dict[str, Any]
 
 
@@ -65,13 +67,10 @@ def _milliseconds(value: object) -> int:
     return _duration(value)
 
 
-def _second_or_more(problem: str) -> Callable[[object], int]:
-    def parse(value: object) -> int:
-        if (duration := _duration(value)) < SECOND:
-            raise ValueError(f'{value!r} {problem}. Write "1s" or more.')
-        return duration
-
-    return parse
+def _second_or_more(problem: str, value: object) -> int:
+    if (duration := _duration(value)) < SECOND:
+        raise ValueError(f'{value!r} {problem}. Write "1s" or more.')
+    return duration
 
 
 def _singleton(value: object) -> bool | str:
@@ -92,25 +91,19 @@ def _template(value: object) -> str:
     return name
 
 
-def _whole_number(least: float, most: float = math.inf) -> Callable[[object], int]:
-    def parse(value: object) -> int:
-        if isinstance(value, bool) or not isinstance(value, int) or value < least:
-            advice = f" Write one that is {least} or more." if least >= 0 else ""
-            raise ValueError(f"{value!r} is not a whole number.{advice}")
-        if value > most:
-            raise ValueError(f"{value:,} is over the limit of {most:,}.")
-        return value
-
-    return parse
+def _whole_number(value: object, least: float = 1, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        advice = f" Write one that is {least} or more." if least >= 0 else ""
+        raise ValueError(f"{value!r} is not a whole number.{advice}")
+    if value > most:
+        raise ValueError(f"{value:,} is over the limit of {most:,}.")
+    return value
 
 
-def _one_of(first: str, second: str, third: str) -> Callable[[object], str]:
-    def parse(value: object) -> str:
-        if not isinstance(value, str) or (choice := value.strip().lower()) not in (first, second, third):
-            raise ValueError(f'{value!r} is not a choice. Write "{first}", "{second}" or "{third}".')
-        return choice
-
-    return parse
+def _one_of(choices: object, value: object) -> str:
+    if not isinstance(value, str) or (choice := value.strip().lower()) not in get_args(choices):
+        raise ValueError(f"{value!r} is not a choice. Write {join(map(quote, get_args(choices)), 'or')}.")
+    return choice
 
 
 def _only_if(value: object) -> object:
@@ -143,14 +136,14 @@ def _moment(value: object) -> int:
 
 
 def _message_options(value: object) -> str:
-    """As JSON, so that it can be stored, and compared."""
+    """The options as JSON text, which can be stored and hashed."""
     if not isinstance(value, Mapping):
         raise ValueError(f"{value!r} is not a mapping of names to values.")
     for name in value.keys() & {"delay", "eta", "retries", "args", "kwargs", "dramatiq_recurring"}:
         raise ValueError(f"the chain sets {name!r} on its messages itself. Leave it out.")
     for name in value.keys() & {"queue_name", "priority"}:
         raise ValueError(f"Dramatiq would ignore {name!r} there. Give {name}= as an option of its own.")
-    # As `send_with_options` does for callbacks.
+    # A callback may be an actor, which `send_with_options` also replaces with its name.
     given = {name: each.actor_name if isinstance(each, Actor) else each for name, each in value.items()}
     try:
         return payloads.dump(given, payloads.ARGUMENTS_LIMIT)
@@ -163,35 +156,35 @@ class Options(TypedDict, total=False):
 
     warn_after: Annotated[Duration, _duration]
     singleton: Annotated[bool | str, _singleton]
-    concurrency: Annotated[int, _whole_number(1)]
+    concurrency: Annotated[int, _whole_number]
     concurrency_key: Annotated[str, _template]
-    when_busy: Annotated[Literal["wait", "skip", "coalesce"], _one_of("wait", "skip", "coalesce")]
-    lease_ttl: Annotated[Duration, _second_or_more("leaves no time to renew the lease")]
-    fan_out_limit: Annotated[int, _whole_number(1)]
-    catch_up: Annotated[CatchUp, _one_of(*get_args(CatchUp))]
+    when_busy: Annotated[WhenBusy, partial(_one_of, WhenBusy)]
+    lease_ttl: Annotated[Duration, partial(_second_or_more, "leaves no time to renew the lease")]
+    fan_out_limit: Annotated[int, _whole_number]
+    catch_up: Annotated[CatchUp, partial(_one_of, CatchUp)]
     jitter: Annotated[Duration, _duration]
     only_if: Annotated[Callable[[], object], _only_if]
     stale_after: Annotated[Duration, _duration]
     starts_at: Annotated[datetime | str, _moment]
     ends_at: Annotated[datetime | str, _moment]
-    max_lateness: Annotated[Duration, _second_or_more("would miss passes that are on time")]
-    history_limit: Annotated[int, _whole_number(1, HISTORY_LIMIT)]
+    max_lateness: Annotated[Duration, partial(_second_or_more, "would miss passes that are on time")]
+    history_limit: Annotated[int, partial(_whole_number, most=HISTORY_LIMIT)]
     paused: Annotated[bool, _flag]
     renamed_from: Annotated[str, check_name]
     message_options: Annotated[Mapping[str, Any], _message_options]
     time_limit: Annotated[Duration | float, _milliseconds]
-    max_retries: Annotated[int | None, _whole_number(0)]
+    max_retries: Annotated[int | None, partial(_whole_number, least=0)]
     min_backoff: Annotated[Duration | float, _milliseconds]
     max_backoff: Annotated[Duration | float, _milliseconds]
 
 
 class ChainOptions(Options, total=False):
-    """With those that can't be a default for every chain."""
+    """Adds the options that the middleware doesn't take as a default for every chain."""
 
     enabled: Annotated[bool, _flag]
     timezone: Annotated[str | ZoneInfo, _zone]
     queue_name: Annotated[str, _queue_name]
-    priority: Annotated[int, _whole_number(-math.inf)]
+    priority: Annotated[int, partial(_whole_number, least=-math.inf)]
 
 
 class ScheduleEntry(ChainOptions, total=False):
@@ -203,7 +196,7 @@ class ScheduleEntry(ChainOptions, total=False):
 
 
 class ActorOptions(ChainOptions, total=False):
-    """With those of `dramatiq.actor` and of Dramatiq's own middleware."""
+    """Adds the options of `dramatiq.actor` and of Dramatiq's own middleware."""
 
     actor_name: str
     actor_class: Callable[..., Actor[Any, Any]]

@@ -40,7 +40,7 @@ class Policy:
     #: The chain's name without its key, which is safe on metrics.
     label: str
     limits: Limits
-    #: None when it follows the schedule.
+    #: None when the lease's length is worked out from the schedule.
     lease_ttl: int | None
     warn_after: int
     fan_out_limit: int | None
@@ -51,39 +51,35 @@ class Policy:
     sent_options: dict[str, Any]
     #: False for a step whose actor asks for no retries.
     retried: bool
+    #: Whether a pass that is lost with its worker runs again. False under `max_retries=0`.
     make_up: bool
+    #: How long a pass may take before it counts against its chain's health.
     allowance: int
     #: The `message_options` option as JSON, or empty: what each of the chain's own messages is sent with.
     send_options: str = ""
     renamed_from: str = ""
-    #: For a message that is sent to an actor with no declared chain. A chain's own is among its terms.
+    #: Only for messages sent to an actor with no declared chain. A chain's `max_lateness` is stored in its terms.
     max_lateness: int | None = None
 
 
+@dataclass(eq=False)
 class Policies:
-    """`overrides` are the jobs file's options by actor. `singletons` are actors that a declaration has made so."""
+    broker: Broker
+    timezone: str
+    defaults: opts.Parsed
+    singleton_queues: Collection[str]
+    #: The jobs file's options, by actor.
+    overrides: Mapping[str, opts.Parsed]
+    #: The actors to which any of their declared chains gives `singleton=True`.
+    singletons: Collection[str]
 
-    def __init__(
-        self,
-        broker: Broker,
-        timezone: str,
-        defaults: opts.Parsed,
-        singleton_queues: Collection[str],
-        overrides: Mapping[str, opts.Parsed],
-        singletons: Collection[str],
-    ) -> None:
-        self._broker = broker
-        self._timezone = timezone
-        self._defaults = defaults
-        self._singleton_queues = singleton_queues
-        self._overrides = overrides
-        self._singletons = singletons
-        self._time_limits = next((m for m in broker.middleware if isinstance(m, TimeLimit)), None)
-        self._retries = next((m for m in broker.middleware if isinstance(m, Retries)), None)
+    def __post_init__(self) -> None:
+        self._time_limits = next((m for m in self.broker.middleware if isinstance(m, TimeLimit)), None)
+        self._retries = next((m for m in self.broker.middleware if isinstance(m, Retries)), None)
         self._cache: dict[object, Policy] = {}
 
     def of_chain(self, actor: str, options: opts.Parsed) -> Policy:
-        """Shared between chains with the same options, of which there may be very many."""
+        """Chains whose options differ only in their terms share a policy, since there may be very many of them."""
         key = actor, tuple([item for item in options.items() if item[0] not in _TERMS])
         if (policy := self._cache.get(key)) is None:
             if len(self._cache) > 10_000:
@@ -92,7 +88,7 @@ class Policies:
         return policy
 
     def overridden(self, actor: str, options: opts.Parsed) -> opts.Parsed:
-        return options | self._overrides.get(actor, {})
+        return options | self.overrides.get(actor, {})
 
     def of_declared(self, actor: str, chain: Declaration, *, sent: bool = False) -> Policy:
         """For the chain's passes or, with `sent`, for messages that are sent to the actor.
@@ -101,9 +97,10 @@ class Policies:
         """
         if not chain.sequence:
             return self.of_chain(actor, _as_sent(chain.options) if sent else chain.options)
-        fleet = {name: value for name, value in self._defaults.items() if name != "max_retries" or value == 0}
+        # A step is retried only if it asks, so the fleet's `max_retries` reaches it only to forbid make-ups.
+        fleet = {name: value for name, value in self.defaults.items() if name != "max_retries" or value == 0}
         shared = {name: value for name, value in chain.options.items() if name != "renamed_from"}
-        own = self._own(actor) | self._overrides.get(actor, {})
+        own = self.overridden(actor, self._own(actor))
         for name in sorted(own.keys() & {*_TERMS, "timezone"}):
             raise DeclarationError(
                 f"{chain.owner}: the step {actor!r} has {name}, which only a whole sequence can have. Move it there."
@@ -112,19 +109,19 @@ class Policies:
         return self._build(actor, chain.name, _as_sent(options) if sent else options, chain.options)
 
     def of_ordinary(self, actor: str) -> Policy:
-        names = self._defaults.keys() & {"warn_after", "lease_ttl", "fan_out_limit", "when_busy"}
-        fleet = {name: self._defaults[name] for name in names}
+        names = self.defaults.keys() & {"warn_after", "lease_ttl", "fan_out_limit", "when_busy"}
+        fleet = {name: self.defaults[name] for name in names}
         return self._build(actor, actor, fleet | _as_sent(self.asked_of(actor)), ordinary=True)
 
     def asked_of(self, actor: str) -> opts.Parsed:
         """This package's options as the actor's decorator and the jobs file give them."""
-        return self._own(actor, opts.OWN_OPTIONS) | self._overrides.get(actor, {})
+        return self.overridden(actor, self._own(actor, opts.OWN_OPTIONS))
 
     def spec(self, declaration: Declaration, steps: list[Policy], *, run_time: bool = False) -> Spec:
         given = declaration.options
         actor = declaration.steps[0]
         chosen = self.overridden(actor, given) if run_time else given
-        options = self._defaults | given if declaration.sequence else self._layers(actor, chosen)
+        options = self.defaults | given if declaration.sequence else self._layers(actor, chosen)
         if options.get("starts_at", 0) >= options.get("ends_at", math.inf):
             raise DeclarationError(f"{declaration.owner}: ends_at is not later than starts_at, so it would never run.")
         arguments = declaration.arguments or ""
@@ -133,18 +130,18 @@ class Policies:
         except ValueError as error:
             raise DeclarationError(f"{declaration.owner}: {error}") from None
         stored = given if run_time else {name: value for name, value in options.items() if name != "message_options"}
-        zone = options.get("timezone", self._timezone)
+        zone = options.get("timezone", self.timezone)
         schedule = opts.parse_schedule_option(declaration.owner, "schedule", declaration.schedule, zone)
         return Spec(schedule, shown, arguments, declaration.sequence, run_time, _dump(stored))
 
     def zone(self, actor: str, options: opts.Parsed) -> str:
-        zone: str = self._layers(actor, options).get("timezone", self._timezone)
+        zone: str = self._layers(actor, options).get("timezone", self.timezone)
         return zone
 
     def listing(self, name: str) -> Listing:
         """What the actor's run-time chains inherit. The jobs file's `enabled` is only for declared chains."""
-        actor, over = self._broker.get_actor(name), self._overrides.get(name, {})
-        under = self._defaults | self._own(name, opts.OWN_OPTIONS)
+        actor, over = self.broker.get_actor(name), self.overrides.get(name, {})
+        under = self.defaults | self._own(name, opts.OWN_OPTIONS)
         layers = (under, _TERMS), (over, _TERMS - {"enabled"})
         terms = [{each: layer[each] for each in layer.keys() & names} for layer, names in layers]
         limit = actor.options.get("time_limit", self._time_limits and self._time_limits.time_limit)
@@ -152,10 +149,10 @@ class Policies:
         return Listing(name, json.dumps(terms, sort_keys=True) if any(terms) else "", digest(code))
 
     def _layers(self, actor: str, options: opts.Parsed) -> opts.Parsed:
-        return self._defaults | self._own(actor) | options
+        return self.defaults | self._own(actor) | options
 
     def _own(self, actor: str, names: Collection[str] = opts.CHAIN_OPTIONS) -> opts.Parsed:
-        given = {name: value for name, value in self._broker.get_actor(actor).options.items() if name in names}
+        given = {name: value for name, value in self.broker.get_actor(actor).options.items() if name in names}
         return opts.parse_options(f"Actor {actor!r}", given)
 
     def _build(
@@ -167,9 +164,9 @@ class Policies:
         *,
         ordinary: bool = False,
     ) -> Policy:
-        actor = self._broker.get_actor(name)
+        actor = self.broker.get_actor(name)
         layers = [sequence or {}, options]
-        declared = [{"singleton": True}] if name in self._singletons else []
+        declared = [{"singleton": True}] if name in self.singletons else []
         lifted = False
 
         if "time_limit" in options and self._time_limits is None:
@@ -192,7 +189,7 @@ class Policies:
             priority=options.get("priority", actor.priority),
             when_busy=options.get("when_busy", "wait"),
             label=label,
-            limits=limits.of_options(actor, declared + layers, self._singleton_queues),
+            limits=limits.of_options(actor, declared + layers, self.singleton_queues),
             lease_ttl=options.get("lease_ttl"),
             warn_after=warn_after,
             fan_out_limit=options.get("fan_out_limit"),
@@ -209,7 +206,7 @@ class Policies:
 
 
 def shown_step(policy: Policy, arguments: str) -> Step:
-    """Raises `ValueError` if the arguments can't name its leases."""
+    """What is stored of a step, for `status` to show. Raises `ValueError` if the arguments can't name its leases."""
     warn_after = 0 if policy.warn_after == policy.allowance else policy.warn_after
     leases = policy.limits.names
     if policy.limits.keyed:

@@ -20,8 +20,9 @@ from .zones import load_zone, parse_zone
 IS_RULE = re.compile(r"\b(DTSTART|RRULE|FREQ=)", re.IGNORECASE)
 DAY_CODES = [name[:2].upper() for name in WEEKDAYS]
 _MOST_RULES = 8
-#: The start of a rule that needs none. A rule's lines are kept in the order of `_NAMES`.
+#: The start that is given to a rule that needs none.
 _NO_START = "DTSTART:19700101T000000"
+#: A rule's lines, in the order in which they are kept.
 _NAMES = ("DTSTART", "RRULE", "RDATE", "EXRULE", "EXDATE")
 _EXAMPLE = "DTSTART;TZID=Europe/Berlin:20270104T090000"
 #: The least and the greatest number in each list. One that may count from the end can't be 0.
@@ -32,7 +33,7 @@ _RANGES = {
 
 
 class Rule(WallClockSchedule):
-    """Its `expression` is its lines, with no zone on DTSTART."""
+    """An RFC 5545 schedule. Its `expression` is its lines between spaces, with no zone on DTSTART."""
 
     def _search(self, moment: datetime, zone: ZoneInfo) -> datetime | None:
         lines = _compile(self.expression, self.zone)
@@ -92,10 +93,11 @@ class _Lines:
         self.rules: dict[str, list[Recurrence]] = {"RRULE": [], "EXRULE": []}
         #: Each date, and whether it was given with no time.
         self.dates: dict[str, list[tuple[datetime, bool]]] = {"RDATE": [], "EXDATE": []}
-        #: A time in another zone is an instant, and the wall clock can't tell which in a repeated hour. So these UNTIL
-        #: and EXDATE times are compared with occurrences.
+        #: UNTIL and EXDATE times that were given in another zone. They are kept as instants, and compared with each
+        #: occurrence, since the wall clock can't tell apart the two copies of a repeated hour.
         self.ends: dict[Recurrence, datetime] = {}
         self.skipped: set[datetime] = set()
+        #: The other EXDATEs: for each day, a bit for each second that is excluded.
         self._excluded: dict[int, int] = {}
         if sum(_name(line) in self.rules for line in lines) > _MOST_RULES:
             raise ScheduleError(
@@ -137,7 +139,7 @@ class _Lines:
             self._excluded[day] = self._excluded.get(day, 0) | (-1 if whole_day else 1 << second)
 
     def next_match(self, rule: Recurrence, wall: datetime) -> datetime | None:
-        # A rare rule beside a frequent one would otherwise make the same long search for each of the other's passes.
+        # The last answer is kept, or a rare rule would repeat its long search at each pass of a frequent one.
         if (latest := self._latest.get(rule)) and latest[0] <= wall < latest[1]:
             return latest[1]
         for day in islice(rule.days_from(wall.toordinal()), MOST_DAYS):
@@ -168,7 +170,7 @@ def _read_dates(line: str) -> list[tuple[datetime, bool, str | None]]:
     zone = named[1] if (named := re.search(";TZID=([^;]*)", head)) else None
     dates = []
     for value in values.split(","):
-        # Of a period, only the start matters.
+        # An RDATE may be a period, written start/end, of which only the start matters.
         parts = re.fullmatch(r"((?:19|2[01])[0-9]{6})(T[0-9]{6})?(Z?)(/.+)?", re.sub("[-:]", "", value))
         try:
             wall = datetime.fromisoformat(parts[1] + (parts[2] or "") if parts else "")
@@ -214,7 +216,7 @@ def _read_parts(line: str) -> dict[str, Any]:
 
 
 def _read_part(name: str, value: str) -> tuple[Any, str]:
-    """Its value, or None if that is wrong, and what is expected."""
+    """The value of one NAME=VALUE of a rule, or None if it is wrong, and what an error should say to write."""
     if name in _RANGES:
         least, most = _RANGES[name]
         allowed = {str(number): number for number in range(least, most + 1) if number or least == 0}
@@ -237,7 +239,7 @@ def _read_part(name: str, value: str) -> tuple[Any, str]:
 
 
 def _refuse_if_it_needs_a_start(line: str) -> None:
-    """With no start, a time that is left out is 0, as in every other notation. Days can't be guessed."""
+    """Refuse a line whose days depend on a missing DTSTART. Hours, minutes and seconds that are left out are 0."""
     if _name(line).endswith("RULE"):
         parts = _read_parts(line)
         interval, days = (

@@ -29,7 +29,7 @@ _DATES = ("BYMONTHDAY", "BYYEARDAY", "BYWEEKNO", "BYDAY")
 
 
 class Recurrence:
-    """`parts` are by the RFC's names. A BYDAY is a weekday, from 0 for Monday, and its number in the period or 0."""
+    """One rule. `parts` have the RFC's names. In BYDAY, 2MO is `(0, 2)`, and a plain TU is `(1, 0)`."""
 
     def __init__(self, parts: Mapping[str, Any], start: datetime, until: datetime | None) -> None:
         self.period = PERIODS[parts["FREQ"]]
@@ -41,6 +41,7 @@ class Recurrence:
         self._filters = (parts.get("WKST", 0), months, *map(parts.get, _DATES))
         positions = [number - (number > 0) for number in parts.get("BYSETPOS", ())]
 
+        #: A matching day's times. Each field repeats the bits so far at each of its values, from seconds up to hours.
         self._times = 1
         for name, (size, count) in _CLOCK.items():
             self._times = sum(self._times << value * size for value in parts.get(name, range(count)))
@@ -144,6 +145,7 @@ def _nth(times: int, nth: int) -> int:
 
 @lru_cache(maxsize=1024)
 def _days_of(year: int, filters: tuple[Any, ...]) -> list[int]:
+    """The matching days of a year. They are copied from a year with the same calendar, as there are few of those."""
     new_year = date(year, 1, 1).toordinal()
     like = next(other for other in range(2001, 2029) if _calendar_of(other) == _calendar_of(year))
     return [new_year + day for day in _days_into(like, filters)]
