@@ -1,5 +1,6 @@
 import os
 import uuid
+from itertools import islice
 
 import pytest
 
@@ -9,6 +10,18 @@ from tests.restartable import RestartableBackend
 from . import servers
 from .fleet import Fleet
 from .world import World
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Each process is dealt a run of tests, and the longest start each run. Left to the end, they idle the others."""
+    processes = getattr(config, "workerinput", {}).get("workercount", 1)
+    slow = {item: None for item in items if item.path.parent.name in ("model", "production", "simulation")}
+    rest, runs = iter([item for item in items if item not in slow]), []
+    for process in range(processes):
+        first, size = list(slow)[process::processes], (len(items) - len(runs)) // (processes - process)
+        runs += [*first, *islice(rest, max(size - len(first), 0))]
+    items[:] = [*runs, *rest]
 
 
 @pytest.hookimpl(wrapper=True)
