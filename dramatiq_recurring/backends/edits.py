@@ -15,6 +15,8 @@ class Edit:
     unreadable: tuple[str, str] | None = None
     #: Whether to read the records first. That saves a call when another process has probably written them.
     reread = False
+    #: Whether to keep copies of the records, which push out those of others.
+    cache = True
     #: Once the edit is done, the records as they now are.
     seen: Sequence[Snapshot] | None = None
 

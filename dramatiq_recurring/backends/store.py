@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextvars import ContextVar
+from itertools import repeat
 
 from ..errors import BackendError
 from ..rules import format_1, rollbacks
@@ -199,5 +200,5 @@ class Store(Reader):
         for (edit, _, after), landed in zip(changes, made, strict=True):
             if landed:
                 edit.seen, edit.done = after, True
-                written += zip(edit.keys, after, strict=True)
+                written += zip(edit.keys, after if edit.cache else repeat(MISSING), strict=False)
         return self._remember(written)

@@ -244,6 +244,7 @@ class _Join(Edit):
 
     #: Whether no worker is running the line or asking for its lease, so that this one should.
     unattended = False
+    cache = False
 
     def __init__(self, context: Context, joiners: list[_Joiner]) -> None:
         self.joiners, line = joiners, joiners[0].waiting.line
