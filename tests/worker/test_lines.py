@@ -66,16 +66,17 @@ BY_KEY = {"singleton": "shop:{key}"}
 
 
 def test_a_worker_keeps_no_copy_of_the_messages_that_it_has_stored(quick_world):
-    shop, kept = Shop(quick_world, 1, sync=BY_KEY), []
+    shop, kept = Shop(quick_world, sync=BY_KEY), []
 
     def send_and_look():
         for n in range(50):
             shop.sync.send("acme", n)
         quick_world.advance("1s")
-        kept.extend(shop.workers[0].engine.context.store.cached(key).waiting for key in shop.left_behind())
+        for key in shop.left_behind():
+            kept.append(any(worker.engine.context.store.cached(key).waiting for worker in shop.workers))
 
     shop.while_held(shop.sync, "acme", send_and_look)
-    assert len(kept) == 51 and sum(map(bool, kept)) <= 1
+    assert len(kept) == 51 and sum(kept) <= 1
     assert len(shop.ran) == 50
 
 
