@@ -1,4 +1,4 @@
-"""What differs between brokers: batching sends, and confirming them."""
+"""What a worker sends to the broker: successors, and messages that it moves without the app's hooks hearing."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import copy
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -32,53 +32,28 @@ _TICKET, _TICKET_LASTS = lease_key("key:rejected:"), 7 * DAY
 
 
 def is_a(broker: Broker, module: str, name: str) -> bool:
-    """Without importing the module, which needs its client library."""
+    """Whether the broker is of this class of Dramatiq's. Importing the module would need its client library."""
     return isinstance(broker, getattr(sys.modules.get(f"dramatiq.brokers.{module}"), name, ()))
 
 
 class Brokers:
     def __init__(self, context: Context) -> None:
-        self._context = context
-        broker: Any = context.broker
-        self._broker = broker
+        self._context, self._broker = context, context.broker
         self._successors = messages.Successors(context)
         # The app's own `enqueue` has seen a message that is sent again, and might drop a second copy.
-        self._stock = enqueueing.stock_class(broker)
-        self.redis = is_a(context.broker, "redis", "RedisBroker")
-        #: Within it, our own sends and acknowledgements may share a round trip.
-        self.batch: Callable[[], AbstractContextManager[object]] = nullcontext
-        if self.redis and context.handoff and "dispatch" in getattr(broker, "scripts", ()):
-            scripts = broker.scripts
-            if not isinstance(scripts["dispatch"], _Pipelined):
-                scripts["dispatch"] = _Pipelined(self._broker)
-            self.batch = scripts["dispatch"].batch
+        self._stock = enqueueing.stock_class(context.broker)
 
     def send_successors(self, batch: Sequence[QueuedPass]) -> None:
-        context = self._context
-        sent = []
-        try:
-            # An app's own `enqueue` must see any error for itself.
-            with nullcontext() if context.overridden else self.batch():
-                for local in batch:
-                    sent.append(self._send(local))
-        except Exception:
-            if context.watched and not context.overridden and self.batch is not nullcontext:
-                # `after_enqueue` has heard of these, though the batch never went.
-                for message in sent:
-                    self.skip(MessageProxy(message))
-            raise
-
-    def _send(self, local: QueuedPass) -> Any:
-        wait = max(local.due - self._context.clock.now(), 0)
-        # The hand-off watches the delay queue, where even overdue work waits behind no backlog. But the app's own
-        # delayed messages can block that, so copies take the two queues in turn.
-        delay = wait // MILLISECOND + 1 if wait or (self._context.handoff and local.copy % 2) else None
-        with telemetry.in_run(local.run_trace):
-            message = self._broker.enqueue(self._successors.message(local, wait), delay=delay)
-        if isinstance(inline := current_scope.get(), RunningPass) and inline.end is not None:
-            # A test broker has run it inside `enqueue`, and will never acknowledge it.
-            inline.end(inline)
-        return message
+        for local in batch:
+            wait = max(local.due - self._context.clock.now(), 0)
+            # The hand-off watches the delay queue, where even overdue work waits behind no backlog. But the app's own
+            # delayed messages can block that, so copies take the two queues in turn.
+            delay = wait // MILLISECOND + 1 if wait or (self._context.handoff and local.copy % 2) else None
+            with telemetry.in_run(local.run_trace):
+                self._broker.enqueue(self._successors.message(local, wait), delay=delay)
+            if isinstance(inline := current_scope.get(), RunningPass) and inline.end is not None:
+                # A test broker has run it inside `enqueue`, and will never acknowledge it.
+                inline.end(inline)
 
     def skip(self, copy: MessageProxy) -> None:
         enqueueing.skip(self._broker, copy)
@@ -106,7 +81,7 @@ class Brokers:
         return self.send_quietly(plain.copy(options={messages.REJECTED: ticket}))
 
     def is_for_burial(self, message: MessageProxy) -> bool:
-        """Its ticket is good only once, so a dead letter that someone sends again runs."""
+        """Use up the ticket that `bury` gave a message. It is good once, so a dead letter that is sent again runs."""
         ticket, store = _TICKET + escape(str(message.options.pop(messages.REJECTED))[-24:]), self._context.store
         try:
             return bool(found := store.read([ticket])) and store.delete(ticket, found[ticket])
@@ -116,34 +91,8 @@ class Brokers:
     @cached_property
     def quiet(self) -> Any:
         """The broker with no middleware, and with confirmed sends. Where a message waits is no news to the app."""
-        quiet = copy.copy(self._broker)
+        quiet: Any = copy.copy(self._broker)
         quiet.middleware = []
         if is_a(self._broker, "rabbitmq", "RabbitmqBroker"):
             quiet.confirm_delivery, quiet.state = True, threading.local()
         return quiet
-
-
-class _Pipelined:
-    """Stands in for a Redis broker's script."""
-
-    def __init__(self, broker: Any) -> None:
-        self._client, self._script = broker.client, broker.scripts["dispatch"]
-        self._pipelines: dict[int, Any] = {}
-
-    def __call__(self, keys: Any, args: Any) -> Any:
-        pipeline = self._pipelines.get(threading.get_ident()) if self._pipelines else None
-        # What the app's own hooks send meanwhile goes at once, so that they see any error.
-        ours = pipeline is not None and (args[0] == "ack" or (args[0] == "enqueue" and _MARK in args[-1]))
-        return self._script(keys, args, pipeline if ours else None)
-
-    @contextmanager
-    def batch(self) -> Iterator[None]:
-        pipeline = self._pipelines[threading.get_ident()] = self._client.pipeline(transaction=False)
-        try:
-            yield
-        finally:
-            del self._pipelines[threading.get_ident()]
-        pipeline.execute()
-
-
-_MARK = messages.OPTION.encode()

@@ -8,13 +8,11 @@ elsewhere.
 from __future__ import annotations
 
 import time
-from contextlib import suppress
 from typing import Any
 
 from dramatiq.broker import MessageProxy
 from dramatiq.common import q_name
 
-from ...backends.store import BATCH
 from ..chains import successors
 from ..queue.passes import QueuedPass
 from . import enqueueing, messages
@@ -25,7 +23,7 @@ _LAST_WAIT = 10
 
 
 def receive_successor(engine: Engine, message: MessageProxy) -> None:
-    """One that this worker can't run is left for one that can."""
+    """Offer a successor to the run queue. If this worker can't run it, a reviver that can will send another."""
     if (wakeup := messages.read_wakeup(message)) is not None:
         local = messages.of_successor(engine.context, wakeup, message)
         if local is not None and engine.context.consumes(local.policy.queue_name):
@@ -46,18 +44,18 @@ class Intake:
 
     def __init__(self, engine: Engine, thread: Any, unfinished: Any) -> None:
         self._engine, self._context, self._thread, self._unfinished = engine, engine.context, thread, unfinished
-        self._successors: list[MessageProxy] = []
         #: Each message that needs a lease, by its proxy's id, from its arrival until the broker is told of it.
         self._in_hand: dict[int, QueuedPass] = {}
-        self._handle, self._idle = thread.handle_message, thread.handle_delayed_messages
-        thread.handle_message, thread.handle_delayed_messages = self.receive, self.step
+        self._handle, thread.handle_message = thread.handle_message, self.receive
 
     def receive(self, message: MessageProxy) -> None:
         options = message.options
         if messages.OPTION in options:
             if self._context.watched:
                 enqueueing.note_arrival(self._context.broker, message)
-            return self._successors.append(message)
+            receive_successor(self._engine, message)
+            self._engine.sender.heard[q_name(self._thread.queue_name)] = self._context.clock.now()
+            return self._thread.consumer.ack(message)  # type: ignore[no-any-return]
         if messages.REJECTED in options and self._engine.brokers.is_for_burial(message):
             message.fail()
             return self._thread.consumer.nack(message)  # type: ignore[no-any-return]
@@ -71,24 +69,6 @@ class Intake:
         self._unfinished.add()
         self._in_hand[id(message)] = local
         return receive_sent(self._engine, local)
-
-    def step(self) -> None:
-        """Called after each message, and whenever none has come for a while."""
-        # A Redis consumer fetches many at once, and their acknowledgements go together.
-        if len(self._successors) >= BATCH or not getattr(self._thread.consumer, "message_cache", None):
-            if self._successors:
-                self._take_successors()
-            self._idle()
-
-    def _take_successors(self) -> None:
-        engine, context = self._engine, self._context
-        arrived, self._successors = self._successors, []
-        for message in arrived:
-            receive_successor(engine, message)
-        engine.sender.heard[q_name(self._thread.queue_name)] = context.clock.now()
-        with engine.brokers.batch():
-            for message in arrived:
-                self._thread.consumer.ack(message)
 
     def has(self, message: MessageProxy) -> bool:
         return id(message) in self._in_hand
@@ -116,8 +96,6 @@ class Intake:
 
     def close(self) -> list[MessageProxy]:
         """The consumer is stopping, or has lost its connection. Gives the messages that are to go back."""
-        with suppress(Exception):
-            self._take_successors()
         unstarted = self._engine.dispatcher.remove(lambda local: bool(local.delivery and local.delivery.source is self))
         if self._context.stopping:
             # One that went back and was also stored would run twice.

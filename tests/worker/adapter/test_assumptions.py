@@ -357,21 +357,6 @@ def test_a_consumer_shows_what_it_has_fetched_and_can_requeue_it(broker, namespa
     assert {take(other).message_id for _ in range(3)} == sent
 
 
-@on("redis")
-def test_redis_sends_and_acks_through_one_script_that_a_pipeline_can_take(broker, namespace, consume):
-    calls, script, pipeline = [], broker.scripts["dispatch"], broker.client.pipeline(transaction=False)
-    broker.enqueue(message(namespace))
-    received = take(consumer := consume())
-    broker.scripts["dispatch"] = lambda keys, args: (calls.append(args), script(keys, args, pipeline))
-    sent = broker.enqueue(message(namespace))
-    consumer.ack(received)
-    assert [args[0] for args in calls] == ["enqueue", "ack"] and calls[0][-1] == sent.encode()
-    broker.scripts["dispatch"] = script
-    assert next(consumer) is None
-    pipeline.execute()
-    assert broker.do_qsize(namespace) and take(consumer).message_id == sent.message_id
-
-
 @on("rabbitmq")
 def test_rabbitmq_requeues_as_a_consumer_closes_and_not_when_asked(broker, namespace, consume):
     sent = broker.enqueue(message(namespace))
