@@ -25,7 +25,7 @@ from .operations.aio import AsyncRecurring
 from .operations.scheduling import Scheduling
 from .rules.fleet_records import Manifest
 from .schedules import ScheduleError, parse_zone
-from .worker.adapter import apps
+from .worker.adapter import apps, handoff
 from .worker.adapter.messages import OPTION, SCHEDULE_OPTION
 from .worker.adapter.workers import Workers
 from .worker.waiting import sent
@@ -143,16 +143,18 @@ class Recurring(Scheduling, Middleware):
             raise DeclarationError(f"Recurring can't start: {error}") from error
 
     def after_consumer_thread_boot(self, broker: Broker, thread: Any) -> None:
-        self._workers.adopt_consumer(thread)
+        handoff.adopt(thread)
 
     def after_worker_boot(self, broker: Broker, worker: Worker) -> None:
-        self._workers.start(worker)
+        self._workers.engines[worker].start()
 
     def before_worker_shutdown(self, broker: Broker, worker: Worker) -> None:
-        self._workers.drain(worker)
+        if worker in self._workers.engines:
+            self._workers.engines[worker].drain()
 
     def after_worker_shutdown(self, broker: Broker, worker: Worker) -> None:
-        self._workers.stop(worker)
+        if worker in self._workers.engines:
+            self._workers.drop(worker).stop()
 
     # Dramatiq's hooks: each message
 

@@ -30,7 +30,6 @@ from ..rules import chains, leases
 from ..rules.units import SECOND, from_datetime, from_timedelta, to_datetime
 from ..schedules import parse_duration
 from ..worker.adapter import messages
-from ..worker.adapter.engine import Engine
 from ..worker.adapter.intake import receive_successor
 from ..worker.adapter.stepped import SteppedWorker
 
@@ -116,10 +115,8 @@ class ManualWorker:
     def __enter__(self) -> Self:
         recurring, clock = self._recurring, self.clock
         self._worker = Worker(self.broker, queues=self._queues, worker_threads=1)
-        context = recurring._workers.context(
-            self._worker, Store(clock.backend, clock.source), enabled=True, hands_off=recurring.handoff
-        )
-        self.engine = recurring._workers.add(self, Engine(context))
+        store = Store(clock.backend, clock.source)
+        self.engine = recurring._workers.boot(self._worker, store, enabled=True, hands_off=recurring.handoff)
         self._own_store, recurring._store = recurring.store, Store(clock.backend, clock.source)
         self._dramatiq = SteppedWorker(self._worker, self.engine)
         self._emit("before_worker_boot")
@@ -135,7 +132,7 @@ class ManualWorker:
             self._dramatiq.close()
             self._flush()
         self.engine.leave()
-        self._recurring._workers.drop(self)
+        self._recurring._workers.drop(self._worker)
         self._recurring._store = self._own_store
         self._emit("after_worker_shutdown")
 
@@ -194,7 +191,7 @@ class ManualWorker:
         return events + [due for due, _ in self._dramatiq.delayed]
 
     def _revive(self) -> None:
-        """A reviver that has read a full page asks for little pause. Bounded, since it may be unable to clear it."""
+        """Step the reviver again while it has more pages to read, but not for ever, since some may never clear."""
         for _ in range(1000):
             if self.engine.reviver.step() > SECOND // 2:
                 break

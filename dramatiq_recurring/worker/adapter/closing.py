@@ -65,7 +65,7 @@ class Closer:
         type(thread).close(thread)
 
     def _give_back(self, unstarted: list[MessageProxy]) -> None:
-        """Before the next fetch, which could bring the same messages again if the broker has taken them back."""
+        """Requeue messages, waiting out any outage. If the consumer fetched again first, it could get them twice."""
         while unstarted:
             try:
                 self._thread.requeue_messages(_still_ours(self._thread.broker, unstarted))

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ... import gauges, telemetry
-from ...rules import leases
 from ...rules.leases import SHORTEST
 from ...rules.units import SECOND
 from ..chains.reviver import Reviver
@@ -31,7 +30,7 @@ from .returns import Returns
 
 
 class Engine:
-    """Making one starts no thread, so that tests can step its parts by hand."""
+    """All that one worker runs. Making one starts no thread, so that tests can step its parts by hand."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -51,7 +50,7 @@ class Engine:
         self.watcher = Watcher(context, self.dispatcher, watch, self.returns.take_in)
         self.storer = Storer(context, self.watcher, self.returns.send_again, store, leave)
         self.lifecycle = Lifecycle(context, self.dispatcher, self.deadlines, self.writer, self.sender, self.watcher)
-        self.announcer = Announcer(context, self._waiting)
+        self.announcer = Announcer(context, self.dispatcher)
         self.reviver = Reviver(context, self.announcer, self.dispatcher, self.sender)
         self.processor = Processor(context)
         self.runner = Runner(context, self.dispatcher, self.lifecycle, self.processor.run)
@@ -73,7 +72,7 @@ class Engine:
 
     def tick(self) -> int:
         for local, need in self.dispatcher.overflow(self.storer.obstacle):
-            # Otherwise it goes back with its consumer.
+            # In a worker that is stopping, the message's consumer gives it back to the broker instead.
             if not self.context.stopping:
                 self.storer.take(local, need)
         wait, stale = self.dispatcher.tick()
@@ -114,13 +113,6 @@ class Engine:
             self._close()
             for thread in self._threads:
                 thread.join(0.5)
-
-    def _waiting(self) -> tuple[dict[str, tuple[int, ...]], str]:
-        """What only this process knows of those that wait: which chains do, and why messages can't be stored."""
-        chains = self.dispatcher.chains_behind()
-        return {
-            key: tuple(map(leases.fingerprint, chains[key][:1000])) for key in sorted(chains)[:32]
-        }, self.context.refusal
 
     def _revive(self) -> int:
         if self._closing and not self.context.running:

@@ -14,7 +14,7 @@ from dramatiq.middleware import AgeLimit, ShutdownNotifications, TimeLimit
 from ...telemetry import Observer
 from . import messages
 
-#: Seconds that a copy's sender gets for its `after_enqueue` hooks, which would write over news of the copy's end.
+#: Seconds before a successor may be reported as skipped. Its sender's `after_enqueue` hooks could undo earlier news.
 _SENDERS_TURN = 0.25
 
 

@@ -29,10 +29,6 @@ from .engine import Engine
 from .intake import Intake
 
 
-def queues(worker: Worker) -> frozenset[str]:
-    return frozenset(getattr(worker, "consumer_whitelist", None) or ())
-
-
 def usable(worker: Worker) -> bool:
     """Whether this Dramatiq is shaped as the hand-off expects. If not, one line in the log says why."""
     thread = getattr(dramatiq.worker, "WorkerThread", None)
@@ -52,12 +48,8 @@ def usable(worker: Worker) -> bool:
     return obstacle is None
 
 
-def install(engine: Engine, worker: Worker) -> None:
-    worker.work_queue = SharedQueue(engine, worker.work_queue)  # type: ignore[assignment]
-
-
 def adopt(thread: Any) -> None:
-    """Called on each consumer's thread, before it connects."""
+    """Take over one of Dramatiq's consumers. It is called on that consumer's thread, before it connects."""
     if isinstance(queue := getattr(thread, "work_queue", None), SharedQueue):
         Closer(thread, Intake(queue.engine, thread, queue).close)
     elif closable() and hasattr(thread, "delay_queue"):
@@ -66,7 +58,7 @@ def adopt(thread: Any) -> None:
 
 
 def _never_dead_letter_a_successor(thread: Any, plainly: Callable[[MessageProxy], None], message: MessageProxy) -> None:
-    """A pass that has been given up looks rejected to the hooks. A copy that was requeued would only be dropped."""
+    """Tell the hooks that a failed successor is rejected, but acknowledge it: as a dead letter it could never run."""
     if not (message.failed and messages.OPTION in message.options):
         return plainly(message)
     thread.broker.emit_before("nack", message)

@@ -20,7 +20,6 @@ from ...errors import BackendError
 from ...fanout.scope import current_scope
 from ...rules.chain_records import Outcome
 from ...rules.claims import START, UNKNOWN, Verdict
-from ...rules.line_records import Waiting
 from ...rules.units import MILLISECOND, SECOND
 from ..chains import successors
 from ..context import Context
@@ -32,16 +31,16 @@ from ..running.passes import RunningPass
 from ..waiting import sent
 from ..waiting.storing import skipped_as_busy
 from ..writer import Writer
-from . import body, enqueueing, messages, retries
+from . import body, enqueueing, messages
 from .brokers import Brokers
 from .returns import Returns
 
-#: Whatever goes round the broker to ask again does so after this long for each waiter ahead of it, up to the second.
+#: A successor that is refused a lease asks again after the first of these for each waiter ahead, or at most the second.
 _ROUND = (200 * MILLISECOND, 5 * SECOND)
-#: Covers that wait twice over, with a reviver's and both of Dramatiq's polling loops.
+#: How long a lease keeps its place meanwhile: twice that wait, with a reviver's and both of Dramatiq's polling loops.
 _PATIENCE = 2 * (_ROUND[1] + 3 * SECOND)
-_AS_SENT = "_dramatiq_recurring_as_sent"
-_QUIET, _SEND = "_dramatiq_recurring_quiet", "_dramatiq_recurring_send"
+#: An attribute of a message that we have skipped, of which Dramatiq needn't warn.
+_QUIET = "_dramatiq_recurring_quiet"
 
 
 class _First(Middleware):
@@ -68,8 +67,6 @@ class Hooks:
             raise
         except Exception:
             logger.exception("Unexpected failure while claiming a pass. It doesn't start.")
-            if messages.OPTION not in message.options:
-                vars(message)[_SEND] = True
             local = None
         if local is None:
             self._skip(message)
@@ -84,17 +81,17 @@ class Hooks:
 
     def skipped(self, message: MessageProxy) -> None:
         """Middleware ahead of ours has skipped a successor. Its pass is recorded as skipped, or it would come again."""
-        # For one that is only too old, a fresh one is what the chain needs.
+        # A successor that `AgeLimit` has skipped is no verdict on the pass, and a reviver will send a fresh one.
         if _QUIET not in vars(message) and "age limit" not in str(message._exception):
             self._successor(message)
 
-    def before_ack(self, message: MessageProxy, stored: Waiting | None) -> None:
+    def before_ack(self, message: MessageProxy, running: RunningPass | None) -> None:
         """Leave nothing undone that needs this message: its next try, its retry, or its dead letter."""
-        if vars(message).pop(_SEND, False):
-            self._persist(partial(self._returns.send_again, vars(message)[_AS_SENT]))
-        if (retry := retries.unsent(message)) is not None:
-            self._persist(partial(self._context.broker.enqueue, retry[0], delay=retry[1]))
-        if stored and message.failed:
+        if send := vars(message).pop(messages.UNSENT, None):
+            self._persist(send)
+        if message.failed and running and running.claim.stored is message:
+            stored = running.claim.records[-1].waiting
+            assert stored is not None
             self._persist(partial(self._brokers.bury, message, stored.data))
 
     def _successor(self, message: MessageProxy) -> RunningPass | None:
@@ -110,7 +107,8 @@ class Hooks:
             answer = local.answer
             if answer.verdict not in (Verdict.EARLY, Verdict.WAIT):
                 return None
-            waited = max(context.clock.now() + self._round(local), answer.not_before)
+            pause = min(_ROUND[0] * (answer.place + 1), _ROUND[1])
+            waited = max(context.clock.now() + pause, answer.not_before)
             until = wakeup.due if answer.verdict is Verdict.EARLY else waited
         # Through the backend: sending it again would spin on a broker or a clock that ignores the delay.
         self._writer.submit(successors.give_up(wakeup, until))
@@ -126,8 +124,6 @@ class Hooks:
             if running := self._start(local, 0, 0):
                 return running
             if not self._is_dropped(local):
-                # Not until the app has heard that it was skipped, which must not be the last that it hears of it.
-                vars(message)[_SEND] = True
                 return None
         return self._skip(message, "Its lease is taken", final=True)
 
@@ -148,10 +144,6 @@ class Hooks:
                 running = self._lifecycle.begin(local)
         return running
 
-    def _round(self, local: QueuedPass) -> int:
-        unknown = local.answer.verdict is Verdict.UNKNOWN
-        return SECOND if unknown else min(_ROUND[0] * (local.answer.place + 1), _ROUND[1])
-
     def _persist(self, send: Callable[[], object]) -> None:
         while True:
             try:
@@ -163,12 +155,15 @@ class Hooks:
                 self._context.clock.sleep_until(self._context.clock.now() + SECOND)
 
     def _skip(self, message: MessageProxy, reason: str = "Not this message's turn", *, final: bool = False) -> NoReturn:
-        # They will all hear that it was skipped, and those that count expect to have heard that it began.
+        """Skip a message. Unless that is `final`, one that someone sent goes back to the broker for a later try."""
+        # Middleware behind ours will hear that it was skipped, and any that counts expects to have heard it begin.
         for middleware in self._neighbours()[1]:
             with suppress(Exception):
                 middleware.before_process_message(self._context.broker, message)
         if not message.failed and not final:
-            vars(message)[_AS_SENT] = MessageProxy(message.copy())
+            if messages.OPTION not in message.options:
+                # It is sent only after the app has heard of this skip, which must not be the last news of it.
+                vars(message)[messages.UNSENT] = partial(self._returns.send_again, MessageProxy(message.copy()))
             message.options["store_results"] = False
         setattr(message, _QUIET, True)
         raise SkipMessage(reason)

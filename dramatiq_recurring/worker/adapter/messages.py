@@ -37,6 +37,8 @@ WAITING = "dramatiq_recurring_waiting"
 REJECTED = "dramatiq_recurring_rejected"
 #: An attribute of a message that its `when_busy` has dropped.
 BUSY = "_dramatiq_recurring_busy"
+#: An attribute of a message: a call that sends its retry or its next try, and must succeed before it is acknowledged.
+UNSENT = "_dramatiq_recurring_unsent"
 #: The actor option that declares a chain.
 SCHEDULE_OPTION = "recurring"
 
@@ -70,7 +72,7 @@ def of_sent(context: Context, message: MessageProxy, source: Source) -> QueuedPa
     needs = sent.needs(context.plan, message)
     return QueuedPass(
         policy=context.plan.gated[message.actor_name][0],
-        # They keep one place between them, or a free lease would wait for the one that was on its way round.
+        # Messages share one place among a lease's waiters, or a free lease would wait for one that the broker has.
         name="messages:" + needs[0].key,
         needs=needs,
         due=context.clock.now(),
@@ -118,7 +120,7 @@ def stored_arguments(local: ClaimedPass) -> str:
 
 
 def arguments(local: QueuedPass, stored: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Those delivered, which the app may have added to, unless the chain's have changed since they were sent."""
+    """A pass's arguments: as delivered, since the app may have added to them, unless the `stored` ones have changed."""
     delivered = local.message
     if delivered is not None and delivered.options[OPTION].get("arguments") == crc32(stored.encode()):
         return delivered.args, delivered.kwargs

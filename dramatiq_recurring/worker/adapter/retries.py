@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from functools import partial
 from typing import Any
 
 from dramatiq import Broker, Message, Retry
@@ -18,7 +19,6 @@ from ..loops import logger
 from ..running.passes import RunningPass
 from . import messages
 
-_UNSENT = "_dramatiq_recurring_retry"
 _OVERTAKEN = "its next occurrence comes first"
 
 
@@ -50,13 +50,8 @@ class _Keeping(_Listener):
             message.fail()
             raise
         except Exception:
-            vars(message)[_UNSENT] = retry, delay
+            vars(message)[messages.UNSENT] = partial(self._broker.enqueue, retry, delay=delay)
             return retry
-
-
-def unsent(message: MessageProxy) -> tuple[Message[Any], int | None] | None:
-    """The retry that could not be sent, and its delay. It must be, before the message is acknowledged."""
-    return vars(message).pop(_UNSENT, None)  # type: ignore[no-any-return]
 
 
 def installed(broker: Broker) -> bool:
@@ -72,7 +67,7 @@ def divert(broker: Broker) -> None:
 
 
 def _is_decided(record: logging.LogRecord) -> bool:
-    """Drops the promise to retry a pass, which is for the chain to make."""
+    """Drops the "Retrying" line that `Retries` logs for a chain's pass, since the chain may decide otherwise."""
     local = current_scope.get()
     return not (
         isinstance(local, RunningPass) and local.claim.run is not None and str(record.msg).startswith("Retrying")

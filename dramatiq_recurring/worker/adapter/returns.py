@@ -43,7 +43,7 @@ class Returns:
         self._possible = not isinstance(context.broker, StubBroker) and closable()
 
     def start(self) -> None:
-        """A note may be missing after an outage, so an app that has limits listens in any case."""
+        """An app with limits always consumes the resting queue, since an outage may have lost the note of its use."""
         if sent.limited(self._context.plan):
             self._listen(self._name)
 

@@ -18,13 +18,11 @@ from .engine import Engine
 
 
 class SteppedWorker:
-    """`worker` is on a stub broker."""
+    """Fetches and runs the messages of a `Worker` on a stub broker, one call at a time."""
 
     def __init__(self, worker: Worker, engine: Engine) -> None:
         self._worker, self._engine, self._clock = worker, engine, engine.context.clock
         self._broker: Any = worker.broker
-        if engine.context.handoff:
-            handoff.install(engine, worker)
         self._thread = WorkerThread(
             broker=self._broker, consumers=worker.consumers, work_queue=worker.work_queue, worker_timeout=0
         )
@@ -94,7 +92,7 @@ class SteppedWorker:
         thread.consumer.ack(message)
 
     def _requeue(self, thread: Any, unwanted: Any) -> None:
-        """The stub broker's own consumers can't."""
+        """Put messages back on their queue, which the stub broker's own consumers can't do."""
         for message in unwanted:
             self._broker.queues[thread.queue_name].put(message.encode())
             thread.consumer.ack(message)

@@ -25,66 +25,51 @@ class Workers:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._engines: dict[object, Engine] = {}
+        self.engines: dict[object, Engine] = {}
         #: A message's hooks don't say which worker has it, so the latest engine takes them all.
         self._latest: Engine | None = None
 
     # A worker's life
 
-    def context(self, worker: Worker, store: Store, *, enabled: bool, hands_off: bool) -> Context:
+    def boot(self, worker: Worker, store: Store, *, enabled: bool, hands_off: bool) -> Engine:
+        """Make the worker's engine, and install the hand-off if it can be. No thread starts yet."""
         broker, plan = worker.broker, self._catalog.plan(worker.broker)
         for name, former in plan.renamed_actors.items():
             # Messages may still be queued for the old name.
             broker.actors.setdefault(former, plan.actors[name])
-        return Context(
+        context = Context(
             broker,
             store,
             plan,
-            handoff.queues(worker),
+            frozenset(getattr(worker, "consumer_whitelist", None) or ()),
             threads=worker.worker_threads,
             enabled=enabled,
             handoff=hands_off and handoff.usable(worker),
             hooked=enqueueing.hooked(broker),
             overridden=enqueueing.overridden(broker),
         )
-
-    def boot(self, worker: Worker, store: Store, *, enabled: bool, hands_off: bool) -> None:
-        context = self.context(worker, store, enabled=enabled, hands_off=hands_off)
         engine = self.add(worker, Engine(context))
         if context.handoff:
-            handoff.install(engine, worker)
+            worker.work_queue = handoff.SharedQueue(engine, worker.work_queue)  # type: ignore[assignment]
             worker.worker_threads += context.has_spare_thread
-        declared = worker.broker.get_declared_queues()
+        declared = broker.get_declared_queues()
         for queue in self._catalog.singleton_queues - declared:
             logger.warning("No actor here uses the singleton queue %r.%s", queue, suggest(queue, declared))
-
-    def adopt_consumer(self, thread: object) -> None:
-        handoff.adopt(thread)
-
-    def start(self, worker: Worker) -> None:
-        self._engines[worker].start()
+        return engine
 
     def replan(self) -> None:
         """Tests often start a worker first, and declare actors afterwards."""
-        for engine in tuple(self._engines.values()):
+        for engine in tuple(self.engines.values()):
             engine.context.plan = self._catalog.plan(engine.context.broker)
 
-    def drain(self, worker: Worker) -> None:
-        if worker in self._engines:
-            self._engines[worker].drain()
-
-    def stop(self, worker: Worker) -> None:
-        if worker in self._engines:
-            self.drop(worker).stop()
-
     def add(self, worker: object, engine: Engine) -> Engine:
-        self._latest = self._engines[worker] = engine
+        self._latest = self.engines[worker] = engine
         return engine
 
     def drop(self, worker: object) -> Engine:
-        engine = self._engines.pop(worker)
+        engine = self.engines.pop(worker)
         # The last one stays: a thread that outlives its worker must still take its leases.
-        self._latest = next(reversed(self._engines.values()), engine)
+        self._latest = next(reversed(self.engines.values()), engine)
         return engine
 
     # A message's life
@@ -128,8 +113,7 @@ class Workers:
         scope = current_scope.get()
         running = scope if isinstance(scope, RunningPass) and scope.end is not None else None
         if self._latest is not None:
-            stored = running.claim.records[-1].waiting if running and running.claim.stored is message else None
-            self._latest.hooks.before_ack(message, stored)
+            self._latest.hooks.before_ack(message, running)
         if running is not None and running.end is not None:
             running.settled = True
             running.end(running)

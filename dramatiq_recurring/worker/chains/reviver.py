@@ -158,7 +158,7 @@ class Reviver:
 
 class _Visit(Edit):
     successor: QueuedPass | None = None
-    #: Its holder is silent but not dead, or it is another live worker's to run.
+    #: Set if the chain stays due: its holder is silent but not dead, or only another live worker can run it.
     left_alone = False
     before = BLANK
 

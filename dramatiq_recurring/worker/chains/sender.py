@@ -48,7 +48,7 @@ class Sender:
         #: Whether a successor may stay in this process. An app's own `enqueue` must see every one.
         self.keeps = context.handoff and not context.overridden
         self._successors: deque[QueuedPass] = deque()
-        #: The time by which all that it has sent would have gone, at the steady rate.
+        #: When the successors sent so far would all have gone, at `_MOST_SENT` a second.
         self._sent_by = 0
         self._calls: deque[Callable[[], None]] = deque()
         self._sending = False
@@ -60,7 +60,10 @@ class Sender:
         return len(self._successors) + len(self._calls) + self._sending
 
     def deliver(self, local: QueuedPass, *, revived: bool = False, shared: bool = False) -> None:
-        """`revived` is whether the pass before took a second successor. A `shared` one is left for the revivers too."""
+        """Keep a successor in this process, or queue it for the broker.
+
+        `revived` means that the chain's last successor had to be sent twice. A `shared` one is on offer to others too.
+        """
         if self._runs_here(local) and (shared or self._stays(local, revived)):
             self._keep(local, hold_back=shared)
         else:
@@ -113,7 +116,7 @@ class Sender:
         return self._has_a_crowd()
 
     def _has_a_crowd(self) -> bool:
-        """Whether it has sent its fill. Either way, one more successor is counted."""
+        """Whether this process has sent as many successors as it may for now. Either way, one more is counted."""
         now, gap = self._context.clock.monotonic(), SECOND // _MOST_SENT
         if crowded := self._sent_by >= now + SECOND:
             self._context.crowded_until, gap = now + SECOND, gap // _KEPT_FOR_ONE

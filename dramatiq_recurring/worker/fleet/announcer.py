@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -15,19 +15,19 @@ from ...backends.writes import ATTENDED, PAUSES, PROCESSES, partition
 from ...declaring import directory
 from ...declaring.catalog import Plan
 from ...errors import BackendError
-from ...rules import changes, fleet, format_1, records
-from ...rules.chain_records import Chain
+from ...rules import changes, fleet, format_1, leases, records
 from ...rules.fleet_records import PROCESS_PREFIX, SERVER_KEY, Fleet, Manifest, Process
 from ...rules.health import Standing
 from ...rules.records import BLANK, FLEET_KEY, FORMAT_VERSION, MANIFEST_PREFIX, Record, chain_key
 from ...rules.units import MINUTE, NEVER, SECOND
 from ..context import Context
 from ..loops import logger
+from ..queue.dispatcher import Dispatcher
 from . import takeover, upkeep
 
 #: How often declared chains are read again though nothing seems to have changed.
 _RECHECK = 30 * SECOND
-#: A process's record is written with an announcement after the first of these, and alone after the second.
+#: A process's record is written along with an announcement once it is as old as the first, and by itself at the second.
 _REFRESH, _REFRESH_ALONE = 4 * SECOND, 10 * SECOND
 _PROCESS_KEPT = 10 * MINUTE
 #: A pause stays in the index this long, so that every worker reads it.
@@ -37,12 +37,9 @@ _CHUNK = 100
 
 
 class Announcer:
-    """`waiting` gives the `queued` and the `refusal` of this process's record."""
-
-    def __init__(self, context: Context, waiting: Callable[[], tuple[dict[str, tuple[int, ...]], str]]) -> None:
-        self._context, self._waiting = context, waiting
-        self._waited = waiting()
-        self._store = context.store
+    def __init__(self, context: Context, dispatcher: Dispatcher) -> None:
+        self._context, self._store, self._dispatcher = context, context.store, dispatcher
+        self._waited = self._waiting()
         #: The parts of the index that hold what this worker can run, and what it must hear of.
         self.partitions: list[str] = []
         self.declarations = fleet.Declarations({}, self._store.names)
@@ -50,8 +47,8 @@ class Announcer:
         self._manifest = Manifest({}, ())
         #: The actors of which this worker has the latest code.
         self._latest_for: set[str] = set()
-        #: Of its manifest.
-        self.digest = ""
+        #: The digest of this worker's manifest.
+        self._digest = ""
         self._manifests: dict[str, Manifest] = {}
         self._live: list[str] | None = None
         self._checked_at: int | None = None
@@ -94,22 +91,17 @@ class Announcer:
             self._put_back()
             self._record_server()
 
-    def watched(self) -> tuple[int, Iterable[Chain]]:
-        return self._context.clock.now(), [
-            record.chain for record in tuple(self._store.watched.values()) if record.chain
-        ]
-
     def announce(self, now: int) -> None:
         """Say that this manifest and this process are alive, if it is time to."""
         store = self._store
         known = store.fleet.record.fleet
-        if known is not None and self.digest in known.manifests:
-            self._since = known.manifests[self.digest].since
+        if known is not None and self._digest in known.manifests:
+            self._since = known.manifests[self._digest].since
         edits: list[Edit] = []
-        if announcing := fleet.needs_announcing(known, self.digest, now):
-            joining = known is None or self.digest not in known.manifests
+        if announcing := fleet.needs_announcing(known, self._digest, now):
+            joining = known is None or self._digest not in known.manifests
             manifest, self._since = self._manifest if joining else None, self._since or now
-            edits.append(_Announce(store, self.digest, self._since, manifest, fleet.forgotten(known, now)))
+            edits.append(_Announce(store, self._digest, self._since, manifest, fleet.forgotten(known, now)))
         waiting, age = self._waiting(), abs(now - self._described_at)
         if describing := age >= (SECOND if waiting != self._waited else _REFRESH if announcing else _REFRESH_ALONE):
             self._waited = waiting
@@ -132,19 +124,15 @@ class Announcer:
             return BLANK
         context, self._started = self._context, self._started or now
         queues = tuple(filter(context.consumes, self._manifest.queues))
-        return replace(
-            BLANK,
-            process=Process(
-                self._started,
-                now,
-                context.threads,
-                queues,
-                sum(context.running.copy().values()),
-                {},
-                *self._waited,
-                self._store.no_presence,
-            ),
-        )
+        busy, no_presence = sum(context.running.copy().values()), self._store.no_presence
+        process = Process(self._started, now, context.threads, queues, busy, {}, *self._waited, no_presence)
+        return replace(BLANK, process=process)
+
+    def _waiting(self) -> tuple[dict[str, tuple[int, ...]], str]:
+        """What only this process knows of those that wait: which chains do, and why messages can't be stored."""
+        chains = self._dispatcher.chains_behind()
+        queued = {key: tuple(map(leases.fingerprint, chains[key][:1000])) for key in sorted(chains)[:32]}
+        return queued, self._context.refusal
 
     def _adopt(self, plan: Plan) -> None:
         store = self._store
@@ -165,7 +153,7 @@ class Announcer:
             {name: plan.actors[spec.steps[0].actor].queue_name for name, spec in plan.specs.items()},
             records.digest(plan.listings),
         )
-        self.digest = records.digest(self._manifest)
+        self._digest = records.digest(self._manifest)
         for identity in names.declared:
             store.watched.setdefault(chain_key(identity), BLANK)
         for name in plan.specs.keys() - names.declared.values():
@@ -177,11 +165,11 @@ class Announcer:
 
     def _read_manifests(self, live: list[str]) -> None:
         manifests = {digest: self._manifests[digest] for digest in live if digest in self._manifests}
-        manifests[self.digest] = self._manifest
+        manifests[self._digest] = self._manifest
         manifests |= read_manifests(self._store, [digest for digest in live if digest not in manifests])
         by_age = {digest: manifests[digest] for digest in live if digest in manifests}
         self.declarations = fleet.Declarations(by_age, self._store.names)
-        self._latest_for = {actor for actor, digest in self.declarations.actors.items() if digest == self.digest}
+        self._latest_for = {actor for actor, digest in self.declarations.actors.items() if digest == self._digest}
         self._manifests, self._live, self._checked_at = manifests, live, None
 
     def _reconcile(self, plan: Plan) -> None:
@@ -189,16 +177,19 @@ class Announcer:
         self._update(
             Apply(chain_key(each), partial(self._declare, plan, each, ours[each]), reread=True) for each in ours
         )
-        now, declared = self.watched()
+        now, declared = (
+            self._context.clock.now(),
+            [each.chain for each in self._store.watched.copy().values() if each.chain],
+        )
         telemetry.declared(self._context.broker, declared, now, first=self._checked_at is None)
 
     def _declare(self, plan: Plan, identity: str, name: str, record: Record, now: int) -> Record:
         if record.chain is None or (
-            self.declarations.chains.get(identity) == self.digest and self._knows_the_fleet(now)
+            self.declarations.chains.get(identity) == self._digest and self._knows_the_fleet(now)
         ):
             record = changes.declare(record, name, identity, plan.specs[name], now)
         chain = record.chain
-        # A reviver puts an orphan aside for good, and only writing a record converts it.
+        # Clearing the reminder brings back a chain that a reviver put aside as an orphan, and converts an old record.
         if chain is not None and (record.v != FORMAT_VERSION or (chain.reminder and chain.reminder.at == NEVER)):
             return record if record.hold else replace(record, chain=replace(chain, reminder=None))
         return record
@@ -208,7 +199,7 @@ class Announcer:
         return fleet.live(self._store.fleet.record.fleet, now) == self._live
 
     def _put_back(self) -> None:
-        """Any edit puts back a later copy of its record, even one that changes nothing."""
+        """Write back the records that a rollback has undone. The store does so for any edit, even an empty one."""
         if earlier := self._store.continuity.earlier:
             self._update(Apply(key, lambda record, now: record) for key in tuple(earlier))
 

@@ -13,7 +13,7 @@ from .passes import QueuedPass
 class _Line:
     def __init__(self, key: str) -> None:
         self.key = key
-        #: Passes here that hold a slot, and the one that may ask for another.
+        #: How many passes in this process hold a slot, and the one pass that may ask for another.
         self.holders = 0
         self.first: QueuedPass | None = None
         #: Those behind it. Chains and messages take turns, so that neither starves the other.
@@ -22,7 +22,7 @@ class _Line:
         self.chain_went_last = False
 
     def side(self, local: QueuedPass) -> tuple[OrderedDict[object, QueuedPass], object]:
-        """A chain has one place in its first line, however many successors of it arrive."""
+        """The queue that a pass stands in, and its key there. All a chain's successors share one in its first line."""
         place = (local.name, local.actor) if local.wakeup and local.needs[0].key == self.key else local.number
         return self.chains if local.wakeup else self.messages, place
 

@@ -1,4 +1,4 @@
-"""What the claim and the outcome of a message that someone sent add to a chain's: the lines of its leases."""
+"""The claim and the outcome of a message that someone sent. Unlike a chain's, they read and write lines too."""
 
 from __future__ import annotations
 
@@ -54,11 +54,8 @@ class LineClaim(Claim):
         self.head, self.reread, self._slots = head, False, len(self.keys)
         self._lines = [lines.line_key(need.key, head.line.actor) for need in head.needs]
         self.keys = (*self.keys, *[key for key in self._lines if key != local.name], local.name, head.key)
-        self.rank, self.message_id, self.line = (
-            (local.priority, head.waiting.place),
-            head.waiting.message_id,
-            local.name,
-        )
+        self.message_id, self.line = head.waiting.message_id, local.name
+        self.rank = local.priority, head.waiting.place
 
     def decide(self, records: list[Record], now: int) -> Sequence[Record]:
         slots, line, place, worker = records[: self._slots], records[-2], self.head.waiting.place, self._context.worker
@@ -69,7 +66,7 @@ class LineClaim(Claim):
             return records
         last_chance = self.head.waiting.losses + (records[-1].hold is not None) == lines.MOST_LOSSES - 1
         if last_chance and self._context.last_chance in self._context.running.copy().keys() - {self.ticket}:
-            # Messages that were lost together would otherwise be dead-lettered with the one that kills their workers.
+            # A process runs one last try at a time, or a message that kills it would have the others dead-lettered too.
             self.answer = claims.DROP
             return records
         by_key = dict(zip(self.keys, records, strict=True))
@@ -130,7 +127,7 @@ class LineFinish(Finish):
         line = lines.remove(line, [waiting] if self._settled else [], now)
         item = BLANK if self._settled else lines.after_loss(item) if self.ending else item
         if line.line is not None and local.needs[0].limit == 1 and not local.context.stopping:
-            # Until it asks again, or another actor's later message could slip in.
+            # The line keeps its place until it asks again, or another actor's later message could take the lease.
             waiter = Waiter(self.keys[-1], now, now + SECOND, (local.queued.priority, waiting.place))
             slots[0] = leases.join(slots[0], waiter, now) if line.line.lease == local.needs[0].key else slots[0]
         return [*slots, item, line]

@@ -1,7 +1,8 @@
 """Remembers the messages that this process has just stored, to put them back if the backend goes back in time.
 
-A server loses only its latest writes. So one record for each run of the server, which is written soon after any
-message, shows which of them survived. Putting back the others too would repeat those that have run.
+A server loses only its latest writes. So soon after storing any message, a process writes the time to a receipt, of
+which each run of the server has one. After a rollback, only the messages stored later than their receipt's time are put
+back. The earlier ones survived, and may have run since.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from ...rules.records import escape
 from ...rules.units import MILLISECOND, SECOND
 from ..context import Context
 
-#: Far more than an append-only file or a healthy replica lags by, and little beside a worker's memory.
+#: Messages are kept far longer than an append-only file or a healthy replica lags, in little of a worker's memory.
 _KEPT_FOR, _MOST_BYTES = 30 * SECOND, 2 * 2**20
 _PERIOD = 200 * MILLISECOND
 
@@ -45,7 +46,7 @@ class Receipts:
                 self._bytes -= len(self.kept.popleft().waiting.data)
 
     def undone(self) -> list[Stored]:
-        """Take out those that a rollback since the last call may have undone."""
+        """Take out the messages that a rollback since the last call may have undone."""
         if (emptied_at := self._store.emptied_at) == self._emptied_at:
             return []
         found = self._store.read({each.receipt for each in self.kept})
@@ -57,13 +58,13 @@ class Receipts:
         return undone
 
     def step(self) -> int:
-        """Gives how long until it should be called again."""
+        """Write the receipt, or forget old messages. Gives how long until it should be called again."""
         now, key = self._store.clock.now(), self._key()
         if self.kept and self.kept[-1].at > self._written_at and abs(now - self._written_at) >= _PERIOD:
             self._store.update([Apply(key, lambda old, now: replace(old, token=now) if key == self._key() else old)])
             self._written_at = now
         elif self.kept and self.kept[0].at < now - _KEPT_FOR - SECOND:
-            # Only once the backend has answered, since an outage may yet end in a rollback.
+            # Nothing is forgotten until the backend has answered, since an outage may yet end in a rollback.
             self._store.read(())
             while self.kept and self.kept[0].at < now - _KEPT_FOR and self._store.emptied_at == self._emptied_at:
                 self._bytes -= len(self.kept.popleft().waiting.data)

@@ -34,7 +34,7 @@ def sent_at(message: MessageProxy) -> int:
 
 
 def too_late(policy: Policy, message: MessageProxy) -> bool:
-    """Dramatiq sends a delayed message again as it falls due, which stamps it afresh. A retry is never too late."""
+    """Whether it is past its `max_lateness`, which a retry never is. A delayed one is stamped anew as it falls due."""
     allowed = None if message.options.get("retries") else policy.max_lateness
     return allowed is not None and time.time_ns() // 1000 - sent_at(message) > allowed
 
@@ -55,7 +55,7 @@ def limited(plan: Plan) -> bool:
 
 
 def policy_of(plan: Plan, actor: str) -> Policy | None:
-    """A deploy may have taken away the lease for which an actor's messages are still in line."""
+    """The policy for a line's messages, even if a deploy has since renamed their actor or taken away its lease."""
     if actor in plan.gated:
         return plan.gated[actor][0]
     name = next((new for new, old in plan.renamed_actors.items() if old == actor), actor)
@@ -63,7 +63,7 @@ def policy_of(plan: Plan, actor: str) -> Policy | None:
 
 
 def needs(plan: Plan, message: MessageProxy) -> tuple[Need, ...]:
-    """Raises `ValueError` if its arguments can't name its lease. One that needs none has a lease to itself."""
+    """A message's leases, or one of its own if it needs none. Raises `ValueError` if its arguments can't name one."""
     policy, chains = plan.gated.get(message.actor_name, (None, ()))
     return chains + (policy.limits.needs(message.args, message.kwargs) if policy else ()) or _own_lease()
 
@@ -83,5 +83,5 @@ def _own_lease() -> tuple[Need, ...]:
 
 
 def may_store(context: Context, data: bytes) -> bool:
-    """Whoever can write a pickle can run code in the workers, and the app has trusted only its broker with that."""
+    """False for a pickle outside the broker's server: whoever can write one there could run code in the workers."""
     return not data.startswith(b"\x80") or context.store.backend.shares_server(context.broker)

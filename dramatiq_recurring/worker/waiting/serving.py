@@ -29,7 +29,7 @@ _PAGE = 64
 
 
 class Watcher:
-    """`found` is given each reading of the index."""
+    """Reads the index of lines about once a second. `found` is called with each reading."""
 
     def __init__(self, context: Context, dispatcher: Dispatcher, alarm: Alarm, found: Callable[[Found], None]) -> None:
         self._context, self._dispatcher, self._alarm, self._found = context, dispatcher, alarm, found
@@ -37,7 +37,7 @@ class Watcher:
         self.known: set[str] = set()
         self.weight = 0
         self.crowded = False
-        #: Hears of the queues whose messages are in lines, and then of none.
+        #: Called with the queues that have messages in lines, so that `join` can wait for them.
         self.unfinished: Callable[[set[str]], None] = lambda queues: None
         self._queues: set[str] = set()
 
@@ -61,7 +61,7 @@ class Watcher:
         return max(SECOND, len(stored) * MILLISECOND) if stored or sent.limited(plan) else 10 * SECOND
 
     def add(self, key: str, actor: str) -> None:
-        """This process has stored a message, which it has yet to acknowledge."""
+        """Note a line in which this process has stored a message. `join` must know of it before the ack."""
         if key not in self.known and actor in self._context.plan.actors:
             self.known.add(key)
             self._queues.add(self._context.plan.actors[actor].queue_name)
@@ -85,7 +85,7 @@ class Watcher:
                 self._dispatcher.offer(QueuedPass(policy=policy, name=key, needs=(), due=context.clock.now()))
 
     def freed(self, actor: str, needs: Iterable[Need], records: Iterable[Record]) -> None:
-        """A slot of these leases is free, so whichever lines are next needn't wait until they ask again."""
+        """Offer the lines that are next for these leases, which have a free slot, without waiting for a poll."""
         keys = {lines.line_key(need.key, actor) for need in needs} & self.known if self.known else set()
         for record in records:
             if ranked := [(waiter.rank, waiter.name) for waiter in record.waiters if waiter.rank]:
@@ -104,7 +104,7 @@ class Head(NamedTuple):
 
 
 def peek(context: Context, key: str) -> Head | None:
-    """A message whose holder has gone comes before any other. Those that can't be read are passed over."""
+    """The first readable message of a line. One whose holder has gone comes before any other."""
     lease = context.store.names.lease(lines.lease_and_actor(key)[0])
     for partitions, limit in (([lines.taken(key), key], 1), ([lines.taken(key), key], _PAGE), ([key], BATCH)):
         # The lease is read too, so that the claim is a single call.
