@@ -119,8 +119,8 @@ class _Lines:
             self.rules[name].append(rule := Recurrence(parts, self.start, until))
             if instant:
                 self.ends[rule] = instant
-            if "COUNT" in parts and not rule.end_after(parts["COUNT"]):
-                raise ScheduleError(f"{quote(line)} is too costly: it counts over {MOST_DAYS:,} days. Write an UNTIL.")
+            if "COUNT" in parts:
+                rule.until = _counted_end(line, self.start)
         if not self.rules["RRULE"]:
             self.dates["RDATE"].insert(0, (self.start, False))
         added = [datetime.combine(wall, self.start.time()) if whole else wall for wall, whole in self.dates["RDATE"]]
@@ -158,6 +158,15 @@ class _Lines:
 @lru_cache(maxsize=1024)
 def _compile(expression: str, zone: str) -> _Lines:
     return _Lines(expression, load_zone(zone))
+
+
+# Counting walks the rule from its start. Its answer is tiny, so far more of them are kept than of compiled rules.
+@lru_cache(maxsize=100_000)
+def _counted_end(line: str, start: datetime) -> int:
+    parts = _read_parts(line)
+    if (end := Recurrence(parts, start, None).end_after(parts["COUNT"])) is None:
+        raise ScheduleError(f"{quote(line)} is too costly: it counts over {MOST_DAYS:,} days. Write an UNTIL.")
+    return end
 
 
 def _name(line: str) -> str:

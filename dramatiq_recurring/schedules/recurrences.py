@@ -67,15 +67,14 @@ class Recurrence:
         """Whether cron would write its hour or its minute with a star."""
         return self.period * self.interval < DAY and not self.parts.keys() >= {"BYHOUR", "BYMINUTE"}
 
-    def end_after(self, count: int) -> bool:
-        """Turn a COUNT into an end, so that nothing need be counted again. False if that would take too long."""
+    def end_after(self, count: int) -> int | None:
+        """The `until` that stands for a COUNT, or None if finding it would take too long."""
         days = self.days_from(0)
         for day in islice(days, MOST_DAYS):
             if count <= (times := self.times_on(day)).bit_count():
-                self.until = day * DAY + _nth(times, count - 1)
-                return True
+                return day * DAY + _nth(times, count - 1)
             count -= times.bit_count()
-        return next(days, None) is None
+        return self.until if next(days, None) is None else None
 
     def days_from(self, first: int) -> Iterator[int]:
         """The days on which it may fall, in order."""
