@@ -124,7 +124,8 @@ def _placed(before: Chain, chain: Chain, cursor: Cursor, old: Cursor | None, now
     # An occurrence that is overdue is kept only if both the old cursor and the new one have it.
     if old is not None and (owed := cursors.pending(before, old, was)) is not None:
         overdue = cursors.grid_of(old, was).shared(cursors.grid_of(cursor, limits), owed.occurrence, reached)
-        if overdue is not None:
+        # A one-off may be for a time that the chain has gone past. Going on from there would repeat what came after.
+        if overdue is not None and (old.kind in RECURRING or overdue > chain.previous):
             return replace(cursor, through=overdue - 1)
     if fixed_delay and cursor.anchor <= reached:
         cursor = replace(cursor, anchor=now)

@@ -178,6 +178,18 @@ def test_a_one_off_runs_a_night_that_the_schedule_missed(quick_world):
     assert [at for _, at, _ in log] == [night(1), night(0)]
 
 
+def test_rolling_back_a_one_off_that_has_yet_to_run_repeats_no_later_night(quick_world):
+    world, log = quick_world, []
+    for down_for in ("2m", "2d"):
+        deploy(world, counting(world, log, "job", recurring=NIGHTLY), down_for)
+    world.control.pause("job")
+    for schedule in (night(0), NIGHTLY):
+        deploy(world, counting(world, log, "job", recurring=schedule))
+    world.control.resume("job")
+    world.advance("1h")
+    assert [at for _, at, _ in log] == [night(1)]
+
+
 def test_a_one_off_runs_a_night_that_failed_but_not_those_beside_it(quick_world):
     world, job = quick_world, Job(quick_world).boot()
     job.broken.add(night(1))

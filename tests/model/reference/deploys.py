@@ -58,7 +58,8 @@ class Deploys(Passes):
         return others
 
     def _move_one_off(self):
-        """Its pending retry is dropped, though a sequence may finish its run."""
+        """Its pending retry is dropped, though a sequence may finish its run. No schedule need go back for it."""
+        self._doubt([each for each in self.owed if self._one_off(each) and self.latest and each <= self.latest])
         for run in [run for run in self.runs if run.kind == "schedule" and self._one_off(run.occurrence)]:
             run.moved = True
             if run is not self.running and run.attempts[-1:] == ["failed"] and self.terms.steps == ("job",):
