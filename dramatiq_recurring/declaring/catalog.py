@@ -222,7 +222,9 @@ class Plan:
             return self._policies.of_chain(actor, self._policies.overridden(actor, options))
         except DeclarationError as error:
             # The code has changed since the chain was made. Its passes fail as they begin, which shows why.
-            return replace(self._policies.of_ordinary(actor), conditions=(partial(_refuse, str(error)),))
+            failing = self._policies.of_ordinary(actor)
+            failing.conditions = (partial(_refuse, str(error)),)
+            return failing
 
     def step_of(self, spec: Spec) -> Step:
         """A run-time chain's step as this code has it, or as it was if its arguments no longer fit."""

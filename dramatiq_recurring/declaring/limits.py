@@ -30,10 +30,8 @@ class Limit:
 
     def __init__(self, kind: str, template: str, count: int = 1) -> None:
         self._parts = [(text.translate(_ESCAPES), field) for text, field, _, _ in Formatter().parse(template)]
-        self.fields = [field for _, field in self._parts if field is not None]
-        self._paths = {field: _path(field) for field in self.fields}
-        #: The parameters and positions that its fields start from.
-        self.roots = [root for root, _ in self._paths.values()]
+        #: For each field in braces, the parameter or position that it starts from, and the steps from there.
+        self.fields = {field: _path(field) for _, field in self._parts if field is not None}
         self._prefix = "key:" if kind == "group:" and self.fields else kind
         #: As `status` and metrics show it.
         self.name = self._prefix + (template if self.fields else template.format())
@@ -44,7 +42,7 @@ class Limit:
             return Need(lease_key(self.name), self.count, self.name)
         # Each value is in braces, and any brace inside is escaped, so that no two fillings read the same.
         filled = "".join(
-            text if field is None else f"{text}{{{_text(field, _look_up(values, field, *self._paths[field]))}}}"
+            text if field is None else f"{text}{{{_text(field, _look_up(values, field, *self.fields[field]))}}}"
             for text, field in self._parts
         )
         return Need(_lease_key(self._prefix + filled), self.count, self.name)
@@ -63,7 +61,7 @@ class Limits:
         self.fixed = tuple(limit.need({}) for limit in self._limits if not limit.fields)
         self.keyed = len(self.fixed) < len(self._limits)
         if self.keyed:
-            roots = {root for limit in self._limits for root in limit.roots}
+            roots = {root for limit in self._limits for root, _ in limit.fields.values()}
             signature, wrapped = _signature(actor.fn, {root for root in roots if isinstance(root, str)})
             self._readers = {root: _reader(actor.actor_name, signature, wrapped, root) for root in roots}
 

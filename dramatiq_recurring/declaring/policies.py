@@ -5,12 +5,11 @@ from __future__ import annotations
 import inspect
 import json
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 from urllib.parse import unquote
 
-from dramatiq import Actor, Broker
+from dramatiq import Broker
 from dramatiq.middleware import Retries, TimeLimit
 
 from ..errors import DeclarationError
@@ -22,44 +21,63 @@ from ..rules.units import MILLISECOND, MINUTE
 from . import limits, payloads
 from . import options as opts
 from .declarations import Declaration
-from .limits import Limits
 
 DEFAULT_WARN_AFTER = 5 * MINUTE
 _STOCK_TIME_LIMIT = 10 * MINUTE
 _TERMS = frozenset(Terms.__struct_fields__)
 
 
-@dataclass(frozen=True, eq=False)
 class Policy:
-    """How the passes of one actor run in one chain."""
+    """How the passes of one actor run in one chain or, if `ordinary`, how its messages run when it is in none."""
 
-    actor: Actor[Any, Any]
-    queue_name: str
-    priority: int
-    when_busy: str
-    #: The chain's name without its key, which is safe on metrics.
-    label: str
-    limits: Limits
-    #: None when the lease's length is worked out from the schedule.
-    lease_ttl: int | None
-    warn_after: int
-    fan_out_limit: int | None
-    conditions: tuple[Callable[[], object], ...]
-    #: Dramatiq's own options, in its units, to set on the message.
-    message_options: Mapping[str, Any]
-    #: The same for a message that someone sent, which keeps Dramatiq's stock time limit.
-    sent_options: dict[str, Any]
-    #: False for a step whose actor asks for no retries.
-    retried: bool
-    #: Whether a pass that is lost with its worker runs again. False under `max_retries=0`.
-    make_up: bool
-    #: How long a pass may take before it counts against its chain's health.
-    allowance: int
-    #: The `message_options` option as JSON, or empty: what each of the chain's own messages is sent with.
-    send_options: str = ""
-    renamed_from: str = ""
-    #: Only for messages sent to an actor with no declared chain. A chain's `max_lateness` is stored in its terms.
-    max_lateness: int | None = None
+    def __init__(
+        self, app: Policies, name: str, options: opts.Parsed, sequence: Declaration | None, *, ordinary: bool = False
+    ) -> None:
+        self.actor = actor = app.broker.get_actor(name)
+        #: The chain's name without its key, which is safe on metrics.
+        self.label = sequence.name if sequence else name
+        self.queue_name: str = options.get("queue_name", actor.queue_name)
+        self.priority: int = options.get("priority", actor.priority)
+        self.when_busy: str = options.get("when_busy", "wait")
+        #: None when the lease's length is worked out from the schedule.
+        self.lease_ttl: int | None = options.get("lease_ttl")
+        self.warn_after: int = options.get("warn_after", DEFAULT_WARN_AFTER)
+        self.fan_out_limit: int | None = options.get("fan_out_limit")
+        self.renamed_from: str = options.get("renamed_from", "")
+        #: A chain's `max_lateness` is stored in its terms instead.
+        self.max_lateness: int | None = options.get("max_lateness") if ordinary else None
+
+        layers = [sequence.options if sequence else {}, options]
+        self.limits = limits.of_options(actor, [{"singleton": name in app.singletons}, *layers], app.singleton_queues)
+        self.conditions = tuple(dict.fromkeys(layer["only_if"] for layer in layers if "only_if" in layer))
+        #: The `message_options` option as JSON, or empty: what each of the chain's own messages is sent with.
+        self.send_options = _merge(layer["message_options"] for layer in layers if "message_options" in layer)
+
+        if app.retries is None:
+            opts.refuse(f"Actor {name!r}", options, ["min_backoff", "max_backoff"], "needs the Retries middleware.")
+        #: False for a step whose actor asks for no retries.
+        self.retried = sequence is None or "max_retries" in options or "retry_when" in actor.options
+        #: Whether a pass that is lost with its worker runs again.
+        self.make_up = options.get("max_retries", app.retries and app.retries.max_retries) != 0
+
+        lifted = {}
+        if app.time_limits is None:
+            opts.refuse(f"Actor {name!r}", options, ["time_limit"], "needs the TimeLimit middleware.")
+        elif "time_limit" not in options and not ordinary:
+            usual = opts.parse_options("TimeLimit", {"time_limit": app.time_limits.time_limit})
+            if usual["time_limit"] == _STOCK_TIME_LIMIT and sequence is None:
+                lifted = {"time_limit": opts.NO_TIME_LIMIT // MILLISECOND}
+            else:
+                options = options | usual
+        limit = options.get("time_limit", opts.NO_TIME_LIMIT)
+        #: How long a pass may take before it counts against its chain's health.
+        self.allowance: int = self.warn_after if limit == opts.NO_TIME_LIMIT else max(limit, self.warn_after)
+        #: Dramatiq's own options, in its units, to set on a message that someone sent.
+        self.sent_options = {key: options[key] // MILLISECOND for key in opts.DRAMATIQ_DURATIONS if key in options}
+        if "max_retries" in options:
+            self.sent_options["max_retries"] = options["max_retries"]
+        #: The same for a chain's own messages, from which Dramatiq's stock time limit is lifted.
+        self.message_options = self.sent_options | lifted
 
 
 @dataclass(eq=False)
@@ -74,8 +92,8 @@ class Policies:
     singletons: Collection[str]
 
     def __post_init__(self) -> None:
-        self._time_limits = next((m for m in self.broker.middleware if isinstance(m, TimeLimit)), None)
-        self._retries = next((m for m in self.broker.middleware if isinstance(m, Retries)), None)
+        self.time_limits = next((m for m in self.broker.middleware if isinstance(m, TimeLimit)), None)
+        self.retries = next((m for m in self.broker.middleware if isinstance(m, Retries)), None)
         self._cache: dict[object, Policy] = {}
 
     def of_chain(self, actor: str, options: opts.Parsed) -> Policy:
@@ -84,7 +102,7 @@ class Policies:
         if (policy := self._cache.get(key)) is None:
             if len(self._cache) > 10_000:
                 self._cache.clear()
-            policy = self._cache[key] = self._build(actor, actor, self._layers(actor, options))
+            policy = self._cache[key] = Policy(self, actor, self._layers(actor, options), None)
         return policy
 
     def overridden(self, actor: str, options: opts.Parsed) -> opts.Parsed:
@@ -106,12 +124,12 @@ class Policies:
                 f"{chain.owner}: the step {actor!r} has {name}, which only a whole sequence can have. Move it there."
             )
         options = fleet | shared | own
-        return self._build(actor, chain.name, _as_sent(options) if sent else options, chain.options)
+        return Policy(self, actor, _as_sent(options) if sent else options, chain)
 
     def of_ordinary(self, actor: str) -> Policy:
         names = self.defaults.keys() & {"warn_after", "lease_ttl", "fan_out_limit", "when_busy"}
         fleet = {name: self.defaults[name] for name in names}
-        return self._build(actor, actor, fleet | _as_sent(self.asked_of(actor)), ordinary=True)
+        return Policy(self, actor, fleet | _as_sent(self.asked_of(actor)), None, ordinary=True)
 
     def asked_of(self, actor: str) -> opts.Parsed:
         """This package's options as the actor's decorator and the jobs file give them."""
@@ -144,7 +162,7 @@ class Policies:
         under = self.defaults | self._own(name, opts.OWN_OPTIONS)
         layers = (under, _TERMS), (over, _TERMS - {"enabled"})
         terms = [{each: layer[each] for each in layer.keys() & names} for layer, names in layers]
-        limit = actor.options.get("time_limit", self._time_limits and self._time_limits.time_limit)
+        limit = actor.options.get("time_limit", self.time_limits and self.time_limits.time_limit)
         code = _dump(under | over), str(limit), list(inspect.signature(actor.fn).parameters)
         return Listing(name, json.dumps(terms, sort_keys=True) if any(terms) else "", digest(code))
 
@@ -154,55 +172,6 @@ class Policies:
     def _own(self, actor: str, names: Collection[str] = opts.CHAIN_OPTIONS) -> opts.Parsed:
         given = {name: value for name, value in self.broker.get_actor(actor).options.items() if name in names}
         return opts.parse_options(f"Actor {actor!r}", given)
-
-    def _build(
-        self,
-        name: str,
-        label: str,
-        options: opts.Parsed,
-        sequence: opts.Parsed | None = None,
-        *,
-        ordinary: bool = False,
-    ) -> Policy:
-        actor = self.broker.get_actor(name)
-        layers = [sequence or {}, options]
-        declared = [{"singleton": True}] if name in self.singletons else []
-        lifted = False
-
-        if "time_limit" in options and self._time_limits is None:
-            raise DeclarationError(f"Actor {name!r} has a time_limit, but the broker has no TimeLimit middleware.")
-        if self._retries is None:
-            opts.refuse(f"Actor {name!r}", options, ["min_backoff", "max_backoff"], "needs the Retries middleware.")
-        if "time_limit" not in options and self._time_limits is not None and not ordinary:
-            limit = opts.parse_options("TimeLimit", {"time_limit": self._time_limits.time_limit})["time_limit"]
-            lifted = limit == _STOCK_TIME_LIMIT and sequence is None
-            options = options | {"time_limit": opts.NO_TIME_LIMIT if lifted else limit}
-        message_options = {key: options[key] // MILLISECOND for key in opts.DRAMATIQ_DURATIONS if key in options}
-        if "max_retries" in options:
-            message_options["max_retries"] = options["max_retries"]
-
-        warn_after = options.get("warn_after", DEFAULT_WARN_AFTER)
-        time_limit = options.get("time_limit", opts.NO_TIME_LIMIT)
-        return Policy(
-            actor=actor,
-            queue_name=options.get("queue_name", actor.queue_name),
-            priority=options.get("priority", actor.priority),
-            when_busy=options.get("when_busy", "wait"),
-            label=label,
-            limits=limits.of_options(actor, declared + layers, self.singleton_queues),
-            lease_ttl=options.get("lease_ttl"),
-            warn_after=warn_after,
-            fan_out_limit=options.get("fan_out_limit"),
-            conditions=tuple(dict.fromkeys(layer["only_if"] for layer in layers if "only_if" in layer)),
-            message_options=message_options,
-            sent_options={key: value for key, value in message_options.items() if not (lifted and key == "time_limit")},
-            retried=sequence is None or "max_retries" in options or "retry_when" in actor.options,
-            make_up=options.get("max_retries", self._retries.max_retries if self._retries else None) != 0,
-            allowance=warn_after if time_limit == opts.NO_TIME_LIMIT else max(time_limit, warn_after),
-            max_lateness=options.get("max_lateness") if ordinary else None,
-            renamed_from=options.get("renamed_from", ""),
-            send_options=_merge(layer["message_options"] for layer in layers if "message_options" in layer),
-        )
 
 
 def shown_step(policy: Policy, arguments: str) -> Step:

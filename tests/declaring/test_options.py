@@ -2,7 +2,6 @@
 
 import re
 import time
-from dataclasses import replace
 from datetime import timedelta
 
 import dramatiq
@@ -67,7 +66,7 @@ def effect(world, kind, options):
         policy = context.plan.policy(name, "job", chain.spec.options if chain.spec.run_time else None)
         found = [chain.spec.schedule, terms(chain), context.plan.renames]
     world.stop(worker)
-    return [*found, policy and vars(replace(policy, actor=None, limits=(policy.limits.names, policy.limits.fixed)))]
+    return [*found, policy and vars(policy) | {"actor": None, "limits": (policy.limits.names, policy.limits.fixed)}]
 
 
 def test_the_table_has_every_option():
