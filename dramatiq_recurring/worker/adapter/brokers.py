@@ -6,6 +6,7 @@ import copy
 import os
 import sys
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -14,6 +15,7 @@ from typing import Any
 from dramatiq import Broker, Message
 from dramatiq.broker import MessageProxy
 from dramatiq.brokers.stub import StubBroker
+from dramatiq.middleware import AgeLimit, ShutdownNotifications, TimeLimit
 from msgspec.structs import replace
 
 from ... import telemetry
@@ -29,6 +31,8 @@ from . import enqueueing, messages, retries
 
 #: A ticket is a lease that nobody takes, so one whose message never arrives is deleted as any idle lease is.
 _TICKET, _TICKET_LASTS = lease_key("key:rejected:"), 7 * DAY
+#: Seconds before a successor may be reported as skipped. Its sender's `after_enqueue` hooks could undo earlier news.
+_SENDERS_TURN = 0.25
 
 
 def is_a(broker: Broker, module: str, name: str) -> bool:
@@ -55,8 +59,23 @@ class Brokers:
                 # A test broker has run it inside `enqueue`, and will never acknowledge it.
                 inline.end(inline)
 
+    def note_arrival(self, successor: MessageProxy) -> None:
+        if self._context.watched and not isinstance(self._broker, StubBroker):
+            vars(successor)["_skip_at"] = time.monotonic() + _SENDERS_TURN
+
     def skip(self, copy: MessageProxy) -> None:
-        enqueueing.skip(self._broker, copy)
+        """Bring a copy of a successor that will never run to an end, for middleware that saw it sent."""
+        if "_skip_at" in vars(copy):
+            time.sleep(max(copy._skip_at - time.monotonic(), 0))
+        message = MessageProxy(messages.as_sent(copy))
+        message.options["store_results"] = False
+        # These would interrupt the calling thread, or fail the message.
+        stack = [m for m in self._broker.middleware if not isinstance(m, AgeLimit | ShutdownNotifications | TimeLimit)]
+        for hook in ("before_process_message", "after_skip_message", "before_ack", "after_ack"):
+            for middleware in stack if hook.startswith("before") else reversed(stack):
+                with suppress(Exception):
+                    if not enqueueing.is_ours(middleware):
+                        getattr(middleware, hook)(self._broker, message)
 
     def give_up(self, retry: QueuedPass) -> None:
         retries.give_up(self._broker, self._successors.message(retry))

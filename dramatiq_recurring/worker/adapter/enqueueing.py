@@ -2,20 +2,12 @@
 
 from __future__ import annotations
 
-import time
-from contextlib import suppress
 from typing import Any
 
 from dramatiq import Broker, Message, Middleware
-from dramatiq.broker import MessageProxy
-from dramatiq.brokers.stub import StubBroker
-from dramatiq.middleware import AgeLimit, ShutdownNotifications, TimeLimit
 
 from ...telemetry import Observer
 from . import messages
-
-#: Seconds before a successor may be reported as skipped. Its sender's `after_enqueue` hooks could undo earlier news.
-_SENDERS_TURN = 0.25
 
 
 def _enqueuers(broker: Broker) -> list[Any]:
@@ -51,23 +43,3 @@ def through_hooks(broker: Broker, message: Message[Any]) -> Message[Any]:
     data = message.encode()
     broker.emit_after("enqueue", message, None)
     return Message.decode(data)
-
-
-def note_arrival(broker: Broker, copy: MessageProxy) -> None:
-    if not isinstance(broker, StubBroker):
-        vars(copy)["_skip_at"] = time.monotonic() + _SENDERS_TURN
-
-
-def skip(broker: Broker, copy: MessageProxy) -> None:
-    """Bring a copy of a successor that will never run to an end, for middleware that saw it sent."""
-    if "_skip_at" in vars(copy):
-        time.sleep(max(copy._skip_at - time.monotonic(), 0))
-    message = MessageProxy(messages.as_sent(copy))
-    message.options["store_results"] = False
-    # These would interrupt the calling thread, or fail the message.
-    stack = [m for m in broker.middleware if not isinstance(m, AgeLimit | ShutdownNotifications | TimeLimit)]
-    for hook in ("before_process_message", "after_skip_message", "before_ack", "after_ack"):
-        for middleware in stack if hook.startswith("before") else reversed(stack):
-            with suppress(Exception):
-                if not is_ours(middleware):
-                    getattr(middleware, hook)(broker, message)

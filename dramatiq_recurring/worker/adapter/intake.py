@@ -15,7 +15,7 @@ from dramatiq.common import q_name
 
 from ..chains import successors
 from ..queue.passes import QueuedPass
-from . import enqueueing, messages
+from . import messages
 from .engine import Engine
 
 #: Seconds that a consumer which is stopping waits to learn whether the backend has stored its messages.
@@ -51,8 +51,7 @@ class Intake:
     def receive(self, message: MessageProxy) -> None:
         options = message.options
         if messages.OPTION in options:
-            if self._context.watched:
-                enqueueing.note_arrival(self._context.broker, message)
+            self._engine.brokers.note_arrival(message)
             receive_successor(self._engine, message)
             self._engine.sender.heard[q_name(self._thread.queue_name)] = self._context.clock.now()
             return self._thread.consumer.ack(message)  # type: ignore[no-any-return]
