@@ -32,6 +32,7 @@ from ..schedules import parse_duration
 from ..worker.adapter import messages
 from ..worker.adapter.intake import receive_successor
 from ..worker.adapter.stepped import SteppedWorker
+from ..worker.chains.reviver import BETWEEN_PAGES
 
 
 class _Still(Clock):
@@ -193,7 +194,7 @@ class ManualWorker:
     def _revive(self) -> None:
         """Step the reviver again while it has more pages to read, but not for ever, since some may never clear."""
         for _ in range(1000):
-            if self.engine.reviver.step() > SECOND // 2:
+            if self.engine.reviver.step() > BETWEEN_PAGES:
                 break
 
     def _attempt(self, step: Callable[[], object]) -> bool:

@@ -4,6 +4,7 @@ import pytest
 
 from dramatiq_recurring import current_pass, get_recurring
 from dramatiq_recurring.backends.store import BATCH
+from dramatiq_recurring.rules.units import SECOND
 
 TENANTS = 800
 
@@ -55,3 +56,14 @@ def test_a_slow_crowd_rests_in_the_backend_where_any_process_may_take_it(quick_w
     quick_world.advance(f"{2 * period}s")
     assert all(times == [0, period, 2 * period] for times in ran.values())
     assert not any(status.last.lateness for status in quick_world.control.status())
+
+
+def test_a_process_that_is_behind_reads_nothing_more_until_the_moment_it_has_caught_up(quick_world, monkeypatch):
+    worker, _ = boot_crowd(quick_world, "every 1h", 1)
+    engine, read, reads = worker.engine, quick_world.backend.read, []
+    monkeypatch.setattr(engine.dispatcher, "behind", lambda: {"poll"})
+    engine.reviver.step()
+    monkeypatch.setattr(quick_world.backend, "read", lambda *args: reads.append(args) or read(*args))
+    assert engine.reviver.step() < SECOND // 10 and not reads
+    monkeypatch.setattr(engine.dispatcher, "behind", set)
+    assert engine.reviver.step() > SECOND // 2 and reads

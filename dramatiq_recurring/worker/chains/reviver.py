@@ -34,7 +34,11 @@ _LEFT_FOR_OTHERS = 5 * SECOND
 #: With this many passes in memory, a worker leaves the rest in the backend until they are nearly due.
 _MOST_IN_MEMORY = 50 * BATCH
 #: It waits this long between pages, so that other processes find their share of a crowd.
-_BETWEEN_PAGES = 20 * MILLISECOND
+BETWEEN_PAGES = 20 * MILLISECOND
+#: While it is behind, it looks this often at whether it has caught up.
+_WHILE_BEHIND = 50 * MILLISECOND
+#: A crowded process takes a resting chain only this long ahead, or its copy would leave the cache before the claim.
+_CROWDED_LEAD = 5 * SECOND
 
 
 class Reviver:
@@ -44,10 +48,15 @@ class Reviver:
         #: How many records were due and yet left as they are. They stay at the head of the index.
         self._left_alone = 0
         self._silent: set[tuple[str, int]] = set()
+        #: While it is behind, it reads no further page before this time.
+        self._held_until = 0
 
     def step(self) -> int:
         context = self._context
         began, runs_chains = context.clock.monotonic(), context.enabled and not context.stopping
+        behind = self._behind()
+        if behind and began < self._held_until:
+            return _WHILE_BEHIND
         context.outage.check()
         context.broker_outage.check()
         if context.floor is None:
@@ -59,13 +68,15 @@ class Reviver:
         pace = context.pace
         if len(self._dispatcher.queue.waiting) >= _MOST_IN_MEMORY:
             pace = pace._replace(horizon=NEAR)
-        by_age, room = self._partitions(pace) if runs_chains else {}, BATCH + self._left_alone
+        # A calm chain is indexed by the usual horizon, so a nearer one needs no write until then.
+        calm_age = chains.DIRECT.horizon - (_CROWDED_LEAD if pace is chains.CROWDED else pace.horizon)
+        by_age, room = self._partitions(calm_age, behind) if runs_chains else {}, BATCH + self._left_alone
         due = context.store.read_due([FLOOR_KEY], [*by_age.pop(0, ()), IDLE_LEASES], room)
         context.floor = max(context.floor or 0, due[FLOOR_KEY].record.token if FLOOR_KEY in due else 0)
         more, left_alone = due.more, 0
         for age, partitions in by_age.items():
             due.update(older := context.store.read_due((), partitions, room, age))
-            more |= older.more and age == chains.DIRECT.horizon - pace.horizon
+            more |= older.more and age == calm_age
         if runs_chains:
             self._announcer.step()
             left_alone += self._visit(due, pace)
@@ -75,8 +86,9 @@ class Reviver:
             self._dispose(idle)
         self._left_alone = left_alone
         if more or unfinished:
-            return _BETWEEN_PAGES
-        return random.randint(*_PERIOD) - (context.clock.monotonic() - began)
+            return BETWEEN_PAGES
+        self._held_until = began + random.randint(*_PERIOD)
+        return _WHILE_BEHIND if behind else self._held_until - context.clock.monotonic()
 
     def _dispose(self, idle: list[str]) -> None:
         """Raise the floor past these leases' tokens. Each is then deleted by itself, since any may be used again."""
@@ -85,25 +97,27 @@ class Reviver:
         if raised.unreadable is None:
             store.update([Apply(key, partial(leases.dispose, key, floor)) for key in idle])
 
-    def _partitions(self, pace: chains.Pace) -> dict[int, list[str]]:
+    def _behind(self) -> set[str]:
+        """The parts of the index whose due chains this process should leave to others for a while."""
+        actors, partitions = self._dispatcher.behind() if self._context.handoff else set(), self._announcer.partitions
+        if actors is None or self._sender.backlog > 2 * BATCH:
+            return set(partitions)
+        late = {self._context.store.names.identity(actor) for actor in actors}
+        return {each for each in partitions if actor_of(each) in late} if late else set()
+
+    def _partitions(self, calm_age: int, behind: set[str]) -> dict[int, list[str]]:
         """The parts of the index to take from, by how long a record there must have been due for attention."""
-        behind = self._dispatcher.behind() if self._context.handoff else set()
-        all_behind = behind is None or self._sender.backlog > 2 * BATCH
-        late = {self._context.store.names.identity(actor) for actor in behind or ()}
         by_age = defaultdict[int, list[str]](list)
         # In a fresh order each time, so that one actor's many chains can't fill every page.
         for each in random.sample(self._announcer.partitions, len(self._announcer.partitions)):
-            # A calm chain is indexed by the usual horizon, so a nearer one needs no write until then.
-            age = chains.DIRECT.horizon - pace.horizon if each.startswith(Standing.CALM) else 0
-            by_age[age + _LEFT_FOR_OTHERS * (all_behind or (bool(late) and actor_of(each) in late))].append(each)
+            age = calm_age if each.startswith(Standing.CALM) else 0
+            by_age[age + _LEFT_FOR_OTHERS * (each in behind)].append(each)
         return by_age
 
     def _visit(self, due: Found, pace: chains.Pace) -> int:
         context = self._context
         keys = [
-            key
-            for key, snapshot in due.items()
-            if key.startswith(CHAIN_PREFIX) and (snapshot.unreadable or chains.attention(snapshot.record))
+            key for key, snapshot in due.items() if key.startswith(CHAIN_PREFIX) and not _just_paused(snapshot.record)
         ]
         visits = [_Visit(context, self._announcer, pace, key) for key in keys if self._wants(due[key].record)]
         try:
@@ -154,6 +168,11 @@ class Reviver:
                 worker,
                 name,
             )
+
+
+def _just_paused(record: Record) -> bool:
+    """Such a chain is read only so that workers learn of its pause."""
+    return record.chain is not None and chains.stopped(record.chain) and chains.attention(record) is None
 
 
 class _Visit(Edit):
