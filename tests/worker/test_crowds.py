@@ -60,6 +60,7 @@ def test_a_slow_crowd_rests_in_the_backend_where_any_process_may_take_it(quick_w
 
 def test_a_process_that_is_behind_reads_nothing_more_until_the_moment_it_has_caught_up(quick_world, monkeypatch):
     worker, _ = boot_crowd(quick_world, "every 1h", 1)
+    quick_world.advance("5s")
     engine, read, reads = worker.engine, quick_world.backend.read, []
     monkeypatch.setattr(engine.dispatcher, "behind", lambda: {"poll"})
     engine.reviver.step()
