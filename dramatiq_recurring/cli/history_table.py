@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from zoneinfo import ZoneInfo
 
@@ -16,38 +16,27 @@ def show(output: Output, name: str, entries: Sequence[PastPass | Action], zone: 
     passes = [entry for entry in entries if isinstance(entry, PastPass)]
     # Only a sequence's passes have an actor that the name doesn't give.
     steps = not all(name == past.actor or name.startswith(past.actor + ":") for past in passes)
-    rows = [
-        Row(_cells(entry, zone), list(_notes(entry, steps, zone))) if isinstance(entry, PastPass) else _row(entry, zone)
-        for entry in entries
-    ]
+    rows = [_row(entry, steps, zone) for entry in entries]
     traced = next((past for past in passes if past.traceback), None)
     footer = [Cell(f"For a traceback: history {shlex.quote(name)} --entry {traced.number}", "dim")] if traced else []
     output.table((f"STARTED ({zone})", "LATE", "TOOK", "OUTCOME", "WORKER", "ENTRY"), rows, footer)
 
 
-def _cells(past: PastPass, zone: ZoneInfo) -> list[Cell]:
-    return [
-        Cell(times.on_clock(past.started_at, zone)),
-        Cell("-" if past.lateness is None else words.finely(past.lateness)),
-        Cell(words.finely(past.duration)),
-        Cell(past.outcome, OUTCOME_STYLES[past.outcome]),
-        Cell(past.worker),
-        Cell(str(past.number or "-"), "dim"),
+def _row(entry: PastPass | Action, steps: bool, zone: ZoneInfo) -> Row:
+    when = partial(times.exact, zone=zone)
+    if isinstance(entry, Action):
+        return Row([Cell(times.on_clock(entry.at, zone)), Cell(f"* {words.action(entry, when)}", "yellow")])
+    cells = [
+        Cell(times.on_clock(entry.started_at, zone)),
+        Cell("-" if entry.lateness is None else words.finely(entry.lateness)),
+        Cell(words.finely(entry.duration)),
+        Cell(entry.outcome, OUTCOME_STYLES[entry.outcome]),
+        Cell(entry.worker),
+        Cell(str(entry.number or "-"), "dim"),
     ]
-
-
-def _row(action: Action, zone: ZoneInfo) -> Row:
-    said = words.action(action, partial(times.exact, zone=zone))
-    return Row([Cell(times.on_clock(action.at, zone))], rest=Cell(f"* {said}", "yellow"))
-
-
-def _notes(past: PastPass, steps: bool, zone: ZoneInfo) -> Iterator[Cell]:
-    about = words.about(past, partial(times.exact, zone=zone))
-    facts = [steps and f"step {past.actor}", *about, past.trace_id and f"trace {past.trace_id}"]
-    if any(facts):
-        yield Cell(", ".join(map(str, filter(None, facts))), "dim")
-    if past.error:
-        yield Cell(past.error, "red")
+    step, trace = f"step {entry.actor}" if steps else None, entry.trace_id and f"trace {entry.trace_id}"
+    about = ", ".join(filter(None, [step, *words.about(entry, when), trace]))
+    return Row(cells, [Cell(text, style) for text, style in ((about, "dim"), (entry.error, "red")) if text])
 
 
 def in_full(name: str, past: PastPass, zone: ZoneInfo) -> list[str]:

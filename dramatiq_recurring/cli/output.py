@@ -32,13 +32,12 @@ class Cell(NamedTuple):
 
 
 class Row(NamedTuple):
+    #: If there are fewer than the table has columns, the last takes the place of the rest.
     cells: Sequence[Cell]
     #: Lines under the row, which span the table.
     notes: Sequence[Cell] = ()
     #: A line above it, for what is too long for the first column.
     heading: Cell | None = None
-    #: For a row with one cell, text that takes the place of the others.
-    rest: Cell | None = None
 
 
 def inert(text: str) -> str:
@@ -84,7 +83,7 @@ class Output:
 
     def table(self, header: Sequence[str], rows: Sequence[Row], footer: Sequence[Cell] = ()) -> None:
         rows = [Row([Cell(title, "bold") for title in header]), *rows]
-        full = [row.cells for row in rows if not row.rest]
+        full = [row.cells for row in rows if len(row.cells) == len(header)]
         widths = [max(width_of(cells[column].text) for cells in full) for column in range(len(header))]
         widths[0] = max(width_of(row.cells[0].text) for row in rows)
         while self.width and sum(widths) + GAP * (len(widths) - 1) > self.width and max(widths) > 1:
@@ -95,8 +94,9 @@ class Output:
 
     def _row(self, row: Row, widths: Sequence[int]) -> Iterator[str]:
         yield from self._hanging(row.heading, 0) if row.heading else ()
-        columns = [self._folded(cell, width) for cell, width in zip(row.cells, widths, strict=False)]
-        columns += [self._folded(row.rest, width_of(row.rest.text))] if row.rest else []
+        if len(row.cells) < len(widths):
+            widths = [*widths[: len(row.cells) - 1], width_of(row.cells[-1].text)]
+        columns = [self._folded(cell, width) for cell, width in zip(row.cells, widths, strict=True)]
         for parts in zip_longest(*columns):
             yield (" " * GAP).join(part or " " * width for part, width in zip(parts, widths, strict=False)).rstrip()
         for note in row.notes:

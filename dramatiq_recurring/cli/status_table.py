@@ -36,7 +36,7 @@ def show(output: Output, shown: Sequence[ChainStatus], matching: Overview, findi
 
 def _crowd(crowd: Crowd) -> Row:
     name = Cell(f"{crowd.actor}:*", "bold red" if crowd.problems else "bold")
-    return Row([name], rest=Cell(selection.crowd_in_words(crowd), _STATE_STYLES.get(crowd.state, "red")))
+    return Row([name, Cell(selection.crowd_in_words(crowd), _STATE_STYLES.get(crowd.state, "red"))])
 
 
 def _cells(chain: ChainStatus) -> list[Cell]:
@@ -95,7 +95,7 @@ def _fit(rows: list[Row], width: int) -> list[Row]:
     name_width = max((size for size in sizes[0] if size <= for_names), default=len(_HEADER[0]))
     schedule_width = max(room - name_width, len(_HEADER[1]))
     fitted = []
-    for (name, schedule, *rest), notes, heading, _ in rows:
+    for (name, schedule, *rest), notes, heading in rows:
         if width_of(name.text) > name_width:
             heading, name = name, Cell("")
         if width_of(schedule.text) > schedule_width:

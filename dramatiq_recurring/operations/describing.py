@@ -76,7 +76,7 @@ def action(stored: ActionEntry) -> Action:
 class Reader:
     """One look at the fleet: what its workers declare, and which shared leases are in use.
 
-    Given `only`, it knows of just those leases.
+    Given `only`, it reads the holders of just those leases, and if that is empty it reads nothing of any lease.
     """
 
     def __init__(self, store: Store, only: Collection[str] | None = None) -> None:
@@ -117,9 +117,7 @@ class Reader:
             {step.actor: to_timedelta(step.warn_after or step.allowance) for step in spec.steps},
             payloads.shown(spec.arguments),
             {step: mark.state for step, mark in chain.marks.items() if mark.state and step in status.steps},
-            tuple(
-                ChainLease(name, leases.held_by(lease), lease.waiting if lease else 0) for name, lease in shared.items()
-            ),
+            tuple(ChainLease(name, leases.held_by(it), it.waiting if it else 0) for name, it in shared.items()),
             last_error,
             action(chain.action) if chain.action else None,
             tuple(to_datetime(cursor.anchor + cursor.jitter) for cursor in triggers),
@@ -205,11 +203,8 @@ def shared_leases(chain: Chain) -> list[str]:
 
 
 def worker(name: str, process: Process, now: int) -> WorkerStatus:
-    started, seen, silent = (
-        to_datetime(process.started),
-        to_datetime(process.seen),
-        now - process.seen > 2 * fleet.LIVE_FOR,
-    )
+    started, seen = to_datetime(process.started), to_datetime(process.seen)
+    silent = now - process.seen > 2 * fleet.LIVE_FOR
     return WorkerStatus(name, started, seen, silent, process.threads, process.queues, process.running)
 
 
