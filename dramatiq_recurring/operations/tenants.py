@@ -192,6 +192,6 @@ def _why_past(text: str, now: int) -> str | None:
     steady = grid.cadence(text)
     if steady.once is not None:
         return "is more than 7 days ago." if now - steady.once > cursors.ONE_OFF_GRACE else None
-    if steady.interval or grid.after(text, 0, now) is not None:
+    if steady.interval or grid.Grid(text, 0).after(now) is not None:
         return None
     return "has no occurrence left. For one pass that runs even if it is overdue, give at(...) or an aware datetime."
