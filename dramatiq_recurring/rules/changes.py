@@ -37,7 +37,7 @@ def intend(before: Chain, intent: Intent, held: int, now: int) -> Chain:
     """Give a chain this intent, and fit its cursors to it. `held` is the cursor whose pass is running, or 0."""
     chain, old = replace(before, intent=intent, reminder=None), before.intent
     if intent.spec.steps != old.spec.steps:
-        chain = realign(_with_new_steps(chain, old.spec, now), held, now)
+        chain = realign(replace(_with_new_steps(before, intent.spec, now), intent=intent, reminder=None), held, now)
     overridden = intent.override != old.override
     # To move a one-off that has begun is to begin it afresh, without the retry that it may be waiting for.
     begun = any(cursor.attempt for cursor in cursors.of_kinds(chain, Kind.ONE_OFF))
@@ -74,8 +74,8 @@ def realign(chain: Chain, held: int, now: int) -> Chain:
     return chain
 
 
-def _with_new_steps(chain: Chain, old: Spec, now: int) -> Chain:
-    spec = chain.spec
+def _with_new_steps(chain: Chain, spec: Spec, now: int) -> Chain:
+    old = chain.spec
     if not spec.sequence and not old.sequence:
         # A chain that passes to another actor takes its state along.
         return names.with_steps(chain, {old.steps[0].actor: spec.steps[0].actor})

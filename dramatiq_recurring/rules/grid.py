@@ -43,14 +43,6 @@ def _on_wall_clock(text: str, second: int) -> int | None:
     return from_datetime(moment) if moment else None
 
 
-def after(text: str, phase: int, instant: int) -> int | None:
-    """The first occurrence that is later than `instant`. Those of an interval pass through `phase`."""
-    interval = cadence(text).interval
-    if interval:
-        return instant + interval - (instant - phase) % interval
-    return _on_wall_clock(text, instant // SECOND)
-
-
 def zone(text: str) -> str | None:
     """The zone of a cron or calendar schedule."""
     schedule = cadence(text).schedule
@@ -59,8 +51,10 @@ def zone(text: str) -> str | None:
 
 def period(text: str) -> int | None:
     """The interval, or a typical gap between occurrences. None if there is only one."""
-    first = after(text, 0, 0)
-    second = None if first is None else after(text, 0, first)
+    if interval := cadence(text).interval:
+        return interval
+    first = _on_wall_clock(text, 0)
+    second = None if first is None else _on_wall_clock(text, first // SECOND)
     return None if first is None or second is None else second - first
 
 
@@ -74,11 +68,16 @@ class Grid(Frozen, frozen=True):
 
     def after(self, instant: int) -> int | None:
         """The first occurrence that is later than `instant`."""
-        steady, instant = cadence(self.schedule) if self.schedule else None, max(instant, self.start - 1)
+        if instant < self.start:
+            instant = self.start - 1
+        steady = cadence(self.schedule) if self.schedule else None
         if steady is None or steady.fixed_delay or steady.once is not None:
             found = self.anchor if self.anchor > instant else None
+        elif interval := steady.interval:
+            instant = max(instant, steady.start - 1) if steady.start else instant
+            found = instant + interval - (instant - self.anchor) % interval
         else:
-            found = after(self.schedule, self.anchor, max(instant, (steady.start or 0) - 1))
+            found = _on_wall_clock(self.schedule, instant // SECOND)
         return found if found is not None and found < self.end else None
 
     def has(self, instant: int) -> bool:

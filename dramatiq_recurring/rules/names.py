@@ -94,12 +94,12 @@ class Names:
         """A chain as stored, in this process's names."""
         given = _declared_as(chain, self._spelling)
         chain = _named(chain, self.declared.get(chain.id, given), given)
-        return with_steps(chain, self._spelling, spec_too=True)
+        return with_steps(chain, self._spelling)
 
     def stored(self, chain: Chain) -> Chain:
         """Undoes `opened`."""
         chain = _named(chain, chain.id, _declared_as(chain, self.directory.actors))
-        return with_steps(chain, self.directory.actors, spec_too=True)
+        return with_steps(chain, self.directory.actors)
 
     def _called(self, identity: str) -> str:
         alone = [name for name, each in self.directory.chains.items() if each == identity]
@@ -129,8 +129,8 @@ def _with_actor(chain: str, actors: Mapping[str, str]) -> str:
     return actors[chain[:end]] + chain[end:] if end > 0 else chain
 
 
-def with_steps(chain: Chain, names: Mapping[str, str], *, spec_too: bool = False) -> Chain:
-    """The chain's progress, and perhaps its spec, with these other names for its steps."""
+def with_steps(chain: Chain, names: Mapping[str, str]) -> Chain:
+    """The chain with these other names for its steps."""
 
     def new(steps: Iterable[str]) -> tuple[str, ...]:
         return tuple([names.get(step, step) for step in steps])
@@ -139,10 +139,9 @@ def with_steps(chain: Chain, names: Mapping[str, str], *, spec_too: bool = False
         return replace(run, step=names.get(run.step, run.step), done=new(run.done))
 
     spec, last, reminder = chain.spec, chain.last, chain.reminder
-    if names.keys().isdisjoint([*chain.marks, *(step.actor for step in spec.steps)]) and spec_too:
+    if names.keys().isdisjoint([*chain.marks, *(step.actor for step in spec.steps)]):
         return chain
-    if spec_too:
-        spec = replace(spec, steps=tuple(replace(step, actor=names.get(step.actor, step.actor)) for step in spec.steps))
+    spec = replace(spec, steps=tuple(replace(step, actor=names.get(step.actor, step.actor)) for step in spec.steps))
     return replace(
         chain,
         intent=replace(chain.intent, spec=spec),
