@@ -12,12 +12,13 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sized
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any
 
 from dramatiq.middleware import Interrupt
+from opentelemetry.trace import Span
 
 from .outcomes import FanOutError, ItemOutcome
 from .pace import Pacer
@@ -45,13 +46,22 @@ class Stopped(Interrupt):
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Job(SlotRequest):
-    """One item, from being read to having an outcome."""
+    """One item. Entered in its own copy of the context, it makes its outcome from `value` or the block's error."""
 
     run: FanOut
     index: int
     item: Any
     value: Any = None
+    span: Span | None = None
     outcome: ItemOutcome[Any, Any] | None = None
+
+    def __enter__(self) -> None:
+        current_job.set(self)
+        self.span = self.run.spans.begin_item(self.index)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        self.run.record(self, error)
+        return True
 
 
 current_job: ContextVar[Job | None] = ContextVar("dramatiq_recurring.fan_out.job", default=None)
@@ -213,16 +223,7 @@ class FanOut(ABC):
         while not job.held and not self.halted():
             yield POLL
 
-    @contextmanager
-    def running(self, job: Job) -> Iterator[None]:
-        """Make the job's outcome from its `value` or from the block's error. Use it in the item's own context."""
-        current_job.set(job)
-        span, error = self.spans.begin_item(job.index), None
-        try:
-            with self.app_context():
-                yield
-        except BaseException as raised:
-            error = raised
+    def record(self, job: Job, error: BaseException | None) -> None:
         tolerated = isinstance(error, self.tolerate)
         if error is None or isinstance(error, Exception):
             with self.lock:
@@ -234,7 +235,8 @@ class FanOut(ABC):
         else:
             # LeaseLost, SystemExit and their kin are about the whole pass.
             self.halt(error)
-        self.spans.end_item(span, error, tolerated)
+        if job.span is not None:
+            self.spans.end_item(job.span, error, tolerated)
 
     # Stopping, from any thread
 

@@ -30,14 +30,14 @@ class Spans:
                 return
         self._span = _enter("fan_out", {})
 
-    def begin_item(self, index: int) -> Span:
+    def begin_item(self, index: int) -> Span | None:
         if not self._span.is_recording() or next(self._allowance, None) is None:
-            return trace.INVALID_SPAN
+            return None
         # Only the position: an item may be large, or private.
         return _enter("fan_out.item", {PREFIX + "index": index})
 
     def end_item(self, span: Span, error: BaseException | None, tolerated: bool) -> None:
-        if error is not None and span.is_recording():
+        if error is not None:
             span.set_attributes({"error.type": error_type(error), PREFIX + "item_tolerated": tolerated})
             if not tolerated:
                 span.record_exception(error)

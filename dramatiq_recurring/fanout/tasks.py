@@ -93,7 +93,7 @@ class TaskFanOut(FanOut):
             if self.pace is not None:
                 self.pace.start(time.monotonic())
         if not self.halted():
-            with self.running(job):
+            with job, self.app_context():
                 if inspect.isawaitable(awaitable := self.fn(job.item)):
                     job.value = await awaitable
                 else:

@@ -172,7 +172,7 @@ class ThreadFanOut(FanOut):
 
     def _call(self, job: Job) -> None:
         if not self.halted():
-            with self.running(job):
+            with job, self.app_context():
                 job.value = self.fn(job.item)
                 if isinstance(job.value, CoroutineType):
                     job.value.close()
