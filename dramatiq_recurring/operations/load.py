@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 from ..backends.store import BATCH, NONSENSE, Store
 from ..backends.writes import ATTENDED, partition
@@ -23,38 +22,27 @@ STEPS = 500_000
 _INDEXED_LATE = 10 * MINUTE
 
 
-class Load(NamedTuple):
-    #: By tick. The first begins at the epoch.
-    passes: Counter[int]
-    #: False if it was scaled up from a sample.
-    exact: bool = True
-
-
-def total(loads: Collection[Load]) -> Load:
-    return Load(sum((load.passes for load in loads), Counter[int]()), all(load.exact for load in loads))
-
-
 class Forecast:
     """Counts the passes from `now` up to and including `end`. Times are in microseconds."""
 
     def __init__(self, store: Store, now: int, end: int, tick: int, listed: Container[str]) -> None:
         self._store, self._now, self._end, self._tick = store, now, end, tick
         self._listed, self._orphaned = listed, describing.declarations(store).orphaned
+        #: False once any count has been scaled up from a sample.
+        self.exact = True
 
-    def of(self, names: Iterable[str], crowded: Collection[str] = ()) -> Load:
-        """These chains, and the run-time chains of the `crowded` actors that are not listed."""
-        known = self._store.names
-        keys, backend, until = list(map(known.key, names)), self._store.backend, self._end + _INDEXED_LATE
-        loads = [self._sum(keys, 1)]
+    def of(self, names: Iterable[str], crowded: Collection[str] = ()) -> Counter[int]:
+        """The passes of these chains and of the `crowded` actors' unlisted ones, by tick, counted from the epoch."""
+        known, backend, until = self._store.names, self._store.backend, self._end + _INDEXED_LATE
+        passes = self._sum(list(map(known.key, names)), 1)
         parts = [partition(standing, known.identity(actor)) for actor in crowded for standing in ATTENDED]
-        sizes = backend.count([until], parts) if crowded else {}
-        for part, [size] in sizes.items():
+        for part, [size] in backend.count([until], parts).items() if crowded else ():
             every = size // SAMPLE + 1
             sample = backend.indexed([part], -1, until, SAMPLE, every)
-            loads.append(self._sum([key for _, key in sample if known.name_in(key) not in self._listed], every))
-        return total(loads)
+            passes += self._sum([key for _, key in sample if known.name_in(key) not in self._listed], every)
+        return passes
 
-    def _sum(self, keys: Sequence[str], weight: int) -> Load:
+    def _sum(self, keys: Sequence[str], weight: int) -> Counter[int]:
         passes, steps, done, rounds = Counter[int](), 0, 0, len(keys) // BATCH + 1
         # Each round is spread evenly over the keys, so the rounds that there is time for are a fair sample.
         for first in range(rounds):
@@ -67,7 +55,8 @@ class Forecast:
             if steps > STEPS:
                 break
         scale = weight * len(keys) / done if done else 1
-        return Load(Counter({tick: round(number * scale) for tick, number in passes.items()}), scale == 1)
+        self.exact &= scale == 1
+        return Counter({tick: round(number * scale) for tick, number in passes.items()})
 
     def _ticks(self, record: Record) -> Iterator[tuple[int, int]]:
         """Ticks, each with a number of the chain's passes. A tick may come more than once."""

@@ -6,7 +6,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
-from itertools import islice
+from heapq import nsmallest
 from typing import NamedTuple
 
 from ..backends.counting import MOST, Count
@@ -35,7 +35,7 @@ class Crowd(NamedTuple):
     actor: str
     state: State
     size: int
-    #: Some of them, by name.
+    #: Some of those that are due soonest, by name.
     examples: list[ChainStatus]
 
     @property
@@ -116,15 +116,20 @@ def _gather(
             listed.append(chain)
             continue
         sizes[crowd] += 1
-        if total <= LARGE or len(alike[crowd]) < most:
-            alike[crowd].append(chain)
+        alike[crowd].append(chain)
+        if total > LARGE and len(alike[crowd]) > 2 * most:
+            alike[crowd] = nsmallest(most, alike[crowd], _by_due_time)
     crowds = []
     for crowd, size in sorted(sizes.items()):
         if size > len(alike[crowd]) or (total > LARGE and size > most):
-            crowds.append(Crowd(*crowd, size, by_name(islice(alike[crowd], most))))
+            crowds.append(Crowd(*crowd, size, by_name(nsmallest(most, alike[crowd], _by_due_time))))
         else:
             listed += alike[crowd]
     return by_name(listed), crowds
+
+
+def _by_due_time(chain: ChainStatus) -> datetime:
+    return chain.next_at or chain.at
 
 
 def by_name(chains: Iterable[ChainStatus]) -> list[ChainStatus]:

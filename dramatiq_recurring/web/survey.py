@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from heapq import nlargest
 from operator import attrgetter
 
-from ..operations import names, overview, selection
+from ..operations import names, selection
 from ..operations.control import Control
-from ..operations.describing import Reader
 from ..operations.overview import Crowd
 from ..status import ChainStatus
 
@@ -22,7 +21,7 @@ _UNTROUBLED = 2
 class Group:
     """The run-time chains of one actor: those that are listed, and crowds that are only counted."""
 
-    def __init__(self, actor: str, chains: list[ChainStatus], crowds: list[Crowd], sooner: list[ChainStatus]) -> None:
+    def __init__(self, actor: str, chains: list[ChainStatus], crowds: list[Crowd]) -> None:
         self.name, self.chains, self.crowds = actor, chains, crowds
         self.counts = selection.counts(chains, crowds)
         troubled = [chain for chain in chains if selection.rank(chain) < _UNTROUBLED]
@@ -32,7 +31,7 @@ class Group:
         #: The latest passes among its chains, oldest first. Empty if some chains were counted without being read.
         ended = () if crowds else filter(None, (chain.last for chain in chains))
         self.latest = nlargest(_LATEST_SHOWN, ended, attrgetter("started_at"))[::-1]
-        waiting = (chain for chain in (*chains, *sooner) if chain.next_at and not chain.running)
+        waiting = (chain for chain in chains if chain.next_at and not chain.running)
         self.soonest = min(waiting, key=attrgetter("next_at"), default=None)
 
 
@@ -47,11 +46,14 @@ class Survey:
         self.chains = sorted([*found.chains, *(each for crowd in found.crowds for each in crowd.examples)], key=_place)
         #: A crowd's size here leaves out its examples, since those are in `chains`.
         self.crowds = [crowd._replace(size=crowd.size - len(crowd.examples)) for crowd in found.crowds]
-        self.by_actor: defaultdict[str, list[ChainStatus]] = defaultdict(list)
+        by_actor: defaultdict[str, list[ChainStatus]] = defaultdict(list)
         for chain in self.chains:
-            self.by_actor[chain.steps[0] if chain.run_time else ""].append(chain)
-        rows = [row for actor, chains in self.by_actor.items() for row in self._folded(control, actor, chains)]
-        self.rows = sorted(rows, key=_place)
+            by_actor[chain.steps[0] if chain.run_time else ""].append(chain)
+        self.rows: list[Row] = []
+        for actor, chains in by_actor.items():
+            crowds = [crowd for crowd in self.crowds if crowd.actor == actor]
+            self.rows += [Group(actor, chains, crowds)] if actor and (crowds or len(chains) > 1) else chains
+        self.rows.sort(key=_place)
 
     def search(self, text: str, looked_up: Sequence[ChainStatus]) -> list[ChainStatus]:
         """The chains with each word in their names, old names or steps. One with that very name or key comes first."""
@@ -69,12 +71,6 @@ class Survey:
         text = " ".join(current)
         earlier = [text.replace(new, old) for old, new in self._renames.items() if new in current]
         return " ".join([text, *earlier]).casefold()
-
-    def _folded(self, control: Control, actor: str, chains: list[ChainStatus]) -> Sequence[Row]:
-        if crowds := [crowd for crowd in self.crowds if crowd.actor == actor]:
-            sooner = overview.soonest(control.store, [actor], overview.EXAMPLES).items()
-            return [Group(actor, chains, crowds, list(Reader(control.store, ()).describe(sooner)))]
-        return [Group(actor, chains, [], [])] if actor and len(chains) > 1 else chains
 
 
 def _place(row: Row) -> tuple[int, str]:

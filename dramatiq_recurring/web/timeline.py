@@ -71,7 +71,7 @@ class Timeline:
         forecast = load.Forecast(control.store, from_datetime(self.now), until, self._tick, listed)
         loads = [forecast.of(*_members([row])) for row in shown]
         self.lanes = [self._lane(control, row, due) for row, due in zip(shown, loads, strict=True)]
-        self.due = load.total([*loads, forecast.of(*_members(others))])
+        self._due, self.exact = sum(loads, forecast.of(*_members(others))), forecast.exact
 
     def position(self, moment: datetime) -> float:
         """From 0 to 100."""
@@ -80,7 +80,7 @@ class Timeline:
     def counts(self, zone: ZoneInfo) -> list[tuple[datetime, int]]:
         """Each whole hour or minute on the reader's clock that has passes due, and how many."""
         found = Counter[datetime]()
-        for tick, number in self.due.passes.items():
+        for tick, number in self._due.items():
             moment = to_datetime(tick * self._tick)
             found[moment - (moment.astimezone(zone).replace(tzinfo=UTC) - _EPOCH) % self.unit] += number
         return sorted(found.items())
@@ -93,14 +93,14 @@ class Timeline:
             text = f"{moment:%H:%M:%S}" if gap < _MINUTE else f"{moment:%H:%M}"
             yield self.position(moment), f"{moment:%a} {moment.day}" if text == "00:00" else text
 
-    def _lane(self, control: Control, row: Row, due: load.Load) -> Lane:
+    def _lane(self, control: Control, row: Row, due: Counter[int]) -> Lane:
         """A group's marks are as tall as its number of passes there. It has only each chain's latest."""
         chains = row.chains if isinstance(row, Group) else [row]
         passes = [chain.last for chain in chains if chain.last] if isinstance(row, Group) else _history(control, row)
         takes = sum({past.actor: past.duration for past in reversed(passes)}.values(), timedelta())
         ended = [(past.outcome, past.started_at, past.duration, 1) for past in passes]
         running = [("running", it.started_at, self.now - it.started_at, 1) for c in chains if (it := c.running)]
-        coming = [("due", max(to_datetime(tick * self._tick), self.now), takes, n) for tick, n in due.passes.items()]
+        coming = [("due", max(to_datetime(tick * self._tick), self.now), takes, n) for tick, n in due.items()]
         filled = Counter[tuple[str, int]]()
         for kind, start, duration, number in (*ended, *running, *coming):
             # A mark's width comes from the duration, or a brief pass that straddles two slices would look long.
@@ -116,7 +116,7 @@ class Timeline:
         forgotten = passes and len(passes) < sum(chain.passes for chain in chains)
         known_from = (min(past.started_at for past in passes) - self.start) // self.slice if forgotten else 0
         recent = Counter(past.outcome for past in passes if past.started_at >= self.start)
-        summary = ", ".join(f"{number:,} {kind}" for kind, number in [*recent.items(), ("due", due.passes.total())])
+        summary = ", ".join(f"{number:,} {kind}" for kind, number in [*recent.items(), ("due", due.total())])
         chain, size = (None, row.counts["all"]) if isinstance(row, Group) else (row, 1)
         return Lane(row.name, chain, size, paths, max(known_from, 0), summary)
 

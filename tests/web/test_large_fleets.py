@@ -49,3 +49,14 @@ def test_a_secret_passed_by_position_is_hidden(quick_world):
     quick_world.boot(app)
     app.recurring.schedule(login, "every 1d", args=["sam", "sesame"])
     assert "Arguments 1: sam 2: ***" in words(client_for(quick_world.control).get("/chain?name=login"))
+
+
+def test_a_crowds_row_shows_the_pass_that_is_due_first(quick_world, monkeypatch):
+    shrink(monkeypatch)
+    app = quick_world.app()
+    app.actor(lambda: None, actor_name="sync")
+    quick_world.boot(app)
+    app.recurring.schedule_many("sync", {key: f"{(key + 30) % 60} 9 * * *" for key in range(60)})
+    assert [row.soonest.name for row in Survey(quick_world.control).rows] == ["sync:30"]
+    monkeypatch.setattr(overview, "_count", lambda *args: None)
+    assert [row.soonest.name for row in Survey(quick_world.control).rows] == ["sync:30"]
