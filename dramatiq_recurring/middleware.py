@@ -96,7 +96,10 @@ class Recurring(Scheduling, Middleware):
         if self._broker is None:
             broker = apps.global_broker()
             if broker is None or self not in broker.middleware:
-                raise DeclarationError("This Recurring is on no broker. Call broker.add_middleware(recurring) first.")
+                raise DeclarationError(
+                    "This Recurring is on no broker that it can find."
+                    " Call broker.add_middleware(recurring) and dramatiq.set_broker(broker) first."
+                )
             self._attach(broker)
             return broker
         return self._broker
