@@ -42,8 +42,9 @@ def standing(record: Record, chain: Chain, until: int, now: int) -> Standing:
     """How the chain stands before `until`, so long as nobody writes it."""
     if not chain.spec.run_time:
         return Standing.DECLARED
-    open_cursors = sum(not each.closed for each in chain.cursors)
-    if record.hold or chain.reminder or until <= now or failing(chain) or open_cursors > 1:
+    if record.hold or chain.reminder or until <= now or failing(chain):
+        return Standing.STORED
+    if sum(not each.closed for each in chain.cursors) > 1:
         return Standing.STORED
     if chains.stopped(chain):
         return Standing.PAUSED

@@ -15,11 +15,8 @@ from .run_queue import GRACE, Ordinary, RunQueue
 from .sharing import Sharing
 from .threads import SLOW, Threads
 
-#: Waking a thread costs about this much. Behind a pass that should be over sooner, the timer does it, after `_TICK`.
-_WAKING = MILLISECOND // 2
-_TICK = 4 * MILLISECOND
-#: With more early claims than this they fall due closer together than waking is worth, and go in groups by the tick.
-_STREAM = 25
+#: More early claims than this fall due too close together to wake a thread for each, so they go in groups, a tick apart.
+_STREAM, _TICK = 25, 4 * MILLISECOND
 
 
 class OrdinaryMessages(Protocol):
@@ -86,7 +83,7 @@ class Dispatcher:
             if isinstance(work, Ordinary):
                 ordinary.remove(work.item)
             if self._idle and (queue.has_work() or ordinary.waiting()):
-                self._call_for_help(work.actor)
+                self._changed.notify()
             return work
 
     def notify(self) -> None:
@@ -156,13 +153,6 @@ class Dispatcher:
     def _next(self, now: int, ordinary: OrdinaryMessages) -> QueuedPass | list[QueuedPass] | Ordinary | None:
         self.queue.threads.spare = self._context.has_spare_thread and self._idle == 1
         return None if self._context.stopping else self.queue.next(now, ordinary.waiting())
-
-    def _call_for_help(self, actor: str) -> None:
-        """There is more to do, and this thread is busy with `actor`."""
-        if self.queue.threads.cost(actor) > _WAKING:
-            self._changed.notify()
-        else:
-            self._alarm.set(_TICK)
 
     def _wake(self) -> None:
         if self._idle and self.queue.has_work():
