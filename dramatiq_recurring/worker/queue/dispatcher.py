@@ -15,7 +15,7 @@ from .run_queue import GRACE, Ordinary, RunQueue
 from .sharing import Sharing
 from .threads import SLOW, Threads
 
-#: More early claims than this fall due too close together to wake a thread for each, so they go in groups, a tick apart.
+#: More early claims than this are too close together to wake a thread for each, so they go in groups, a tick apart.
 _STREAM, _TICK = 25, 4 * MILLISECOND
 
 
