@@ -1,7 +1,5 @@
 """The metrics that are observed when an exporter asks, rather than counted as things happen."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress

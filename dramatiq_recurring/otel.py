@@ -1,7 +1,5 @@
 """Two middlewares: OTLP export, and the tracing of sent messages. Only this module imports the OpenTelemetry SDK."""
 
-from __future__ import annotations
-
 import os
 import uuid
 from contextvars import ContextVar

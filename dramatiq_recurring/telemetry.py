@@ -1,7 +1,5 @@
 """Spans and counts, through the OpenTelemetry API alone. docs/telemetry.md lists them, and they are public."""
 
-from __future__ import annotations
-
 import logging
 import threading
 import time

@@ -3,8 +3,6 @@
 A backend knows nothing of chains or leases. Keys, partitions and versions are ASCII with no spaces or wildcards.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

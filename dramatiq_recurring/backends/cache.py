@@ -1,7 +1,5 @@
 """The latest copies of records that a process has seen."""
 
-from __future__ import annotations
-
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """Reads the lines in which messages wait for leases, and counts them exactly."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from ..rules import lines

@@ -1,7 +1,5 @@
 """Applies rules to records: read, decide in Python, write if nothing has changed meanwhile, and otherwise repeat."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections import deque

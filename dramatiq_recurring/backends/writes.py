@@ -1,7 +1,5 @@
 """What is sent to a backend to store a record: its data, its place in the index, and any entry for its history."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 from urllib.parse import unquote
 

@@ -1,7 +1,5 @@
 """The `dramatiq-recurring` command: a thin layer over `Control`."""
 
-from __future__ import annotations
-
 import gc
 import sys
 from collections.abc import Sequence

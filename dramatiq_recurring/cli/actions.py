@@ -1,7 +1,5 @@
 """The commands that change something."""
 
-from __future__ import annotations
-
 import gc
 from argparse import Namespace
 from functools import partial

@@ -1,7 +1,5 @@
 """What `status NAME` says of one chain, below its row."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from zoneinfo import ZoneInfo

@@ -1,7 +1,5 @@
 """The commands that only read. The rest are in `actions`."""
 
-from __future__ import annotations
-
 import gc
 from argparse import Namespace
 from collections import Counter

@@ -1,7 +1,5 @@
 """The `history` table, and one of its entries in full."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """The tables of shared leases, and of what waits for one."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 

@@ -1,7 +1,5 @@
 """What a command prints and exits with. Keys, errors and reasons are anyone's text, so all of it is made inert here."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """The `status` table: a row for each chain, and under it whatever needs more room than a column has."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from ..backends.findings import Finding

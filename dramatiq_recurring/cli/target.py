@@ -1,7 +1,5 @@
 """Finds the chains that a command is about: through an app, or straight from a backend's URL."""
 
-from __future__ import annotations
-
 import os
 import sys
 from argparse import Namespace

@@ -1,7 +1,5 @@
 """Chains as an app declares them, checked as far as they can be without the rest of the app."""
 
-from __future__ import annotations
-
 import inspect
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Enters what an app declares in the backend's directory: its renames, and what its run-time chains inherit."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace

@@ -1,7 +1,5 @@
 """The middleware's arguments, from Django's settings. Django is imported only once it is known to be in use."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """The `DRAMATIQ_RECURRING_*` variables, which supply what the code leaves out."""
 
-from __future__ import annotations
-
 import os
 
 from ..errors import DeclarationError

@@ -1,7 +1,5 @@
 """Reads a jobs file."""
 
-from __future__ import annotations
-
 import os
 import pkgutil
 import tomllib

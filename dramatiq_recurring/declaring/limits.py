@@ -1,7 +1,5 @@
 """The leases that `singleton` and `concurrency` declare, and which of them a message with given arguments needs."""
 
-from __future__ import annotations
-
 import inspect
 import re
 import sys

@@ -1,7 +1,5 @@
 """Checks options as users write them, and gives them in the form used inside: durations in microseconds."""
 
-from __future__ import annotations
-
 import inspect
 import json
 import math

@@ -1,7 +1,5 @@
 """Users' arguments and state, as JSON of bounded size."""
 
-from __future__ import annotations
-
 import inspect
 import json
 import re

@@ -1,7 +1,5 @@
 """The dashboard in a Django project: `path("recurring/", include("dramatiq_recurring.django.urls"))`."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from functools import cache
 from io import BytesIO

@@ -1,7 +1,5 @@
 """The four forms of a fan-out."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable
 from typing import TypeVar
 

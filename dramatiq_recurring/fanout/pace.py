@@ -1,7 +1,5 @@
 """How soon a fan-out with a `rate` may start its next item."""
 
-from __future__ import annotations
-
 import re
 from collections import deque
 

@@ -1,7 +1,5 @@
 """What the fan-outs of one message share, and what their items must not."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

@@ -1,7 +1,5 @@
 """Items as tasks on an event loop."""
 
-from __future__ import annotations
-
 import asyncio
 import inspect
 import time

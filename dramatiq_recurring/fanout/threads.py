@@ -1,7 +1,5 @@
 """Items on threads, which are greenlets under gevent."""
 
-from __future__ import annotations
-
 import _thread
 import inspect
 import queue

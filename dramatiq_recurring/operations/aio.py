@@ -1,7 +1,5 @@
 """The methods that do I/O, awaitable."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 from collections.abc import Callable, Coroutine

@@ -1,7 +1,5 @@
 """What operators do to chains. Like `Reports`, it needs only a backend."""
 
-from __future__ import annotations
-
 import getpass
 import os
 import socket

@@ -1,7 +1,5 @@
 """Turns stored records into what `status` and `history` report."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import lru_cache
 from itertools import islice

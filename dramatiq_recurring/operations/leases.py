@@ -1,7 +1,5 @@
 """What holds each shared lease, and what waits for it."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime

@@ -1,7 +1,5 @@
 """How many passes fall due in each tick of a stretch of time. It counts what `upcoming` would list."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from contextlib import suppress

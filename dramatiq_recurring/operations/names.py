@@ -1,7 +1,5 @@
 """Reaches chains by their names: finds those that a name or a pattern means, and edits them."""
 
-from __future__ import annotations
-
 import fnmatch
 import re
 from collections.abc import Callable, Iterable, Iterator

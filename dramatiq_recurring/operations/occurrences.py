@@ -1,7 +1,5 @@
 """Reads the times that operators give as occurrences of a chain, and lists those to come."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 from itertools import islice

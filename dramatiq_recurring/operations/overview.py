@@ -1,7 +1,5 @@
 """Lists chains with their status. In a large fleet, run-time chains that are alike and at rest are only counted."""
 
-from __future__ import annotations
-
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping

@@ -1,7 +1,5 @@
 """What an action would run, for someone to read before they confirm it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from datetime import datetime, timedelta

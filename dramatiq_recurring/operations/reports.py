@@ -1,7 +1,5 @@
 """What operators read. It needs only a backend, so it works from any process and with every worker dead."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime

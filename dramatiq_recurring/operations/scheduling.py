@@ -1,7 +1,5 @@
 """How an app declares chains in its code, and makes them at run time."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Unpack

@@ -1,7 +1,5 @@
 """Which chains `status`, `check` and the dashboard show, how they count them, and in what order."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable

@@ -1,7 +1,5 @@
 """Chains made at run time, which live in the backend."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
 from types import NoneType

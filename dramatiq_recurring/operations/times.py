@@ -1,7 +1,5 @@
 """Times as a person reads and types them. They are read in the zone and in any form that they are shown in."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime

@@ -1,7 +1,5 @@
 """What the command and the dashboard say of chains, passes and leases. Each only lays these words out."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence

@@ -5,8 +5,6 @@ an alias to the directory and moves no record, so old and new code find the same
 have identities in them. A process reads them in its own code's names, or else in those of the latest deploy.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Mapping
 from urllib.parse import unquote
 

@@ -1,7 +1,5 @@
 """A stand-in for `current_pass()`, for a unit test of an actor's body."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta

@@ -7,8 +7,6 @@
 Nothing here starts a thread or sleeps.
 """
 
-from __future__ import annotations
-
 import contextvars
 from collections.abc import Callable, Iterable
 from contextlib import suppress

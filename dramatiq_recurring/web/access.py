@@ -1,7 +1,5 @@
 """Who may see and act, and what a browser is allowed to do with the pages."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from enum import StrEnum
 from typing import NamedTuple

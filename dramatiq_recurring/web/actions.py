@@ -1,7 +1,5 @@
 """What can be done to a chain or a lease. A GET asks and says what would run, and a POST does it through `Control`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from datetime import datetime
 

@@ -1,7 +1,5 @@
 """The WSGI app: what happens round every request."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from urllib.parse import urlsplit

@@ -1,7 +1,5 @@
 """What templates use to write times, links and users' text."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Collection

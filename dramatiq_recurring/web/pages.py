@@ -1,7 +1,5 @@
 """The pages that only read."""
 
-from __future__ import annotations
-
 import time
 from collections import Counter
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """A bar for each of a chain's passes. Positions are percentages of the plot, from its left and its foot."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from statistics import median_low

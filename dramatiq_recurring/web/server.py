@@ -1,7 +1,5 @@
 """`dramatiq-recurring web`: the dashboard on a server of its own."""
 
-from __future__ import annotations
-
 import logging
 import os
 import socket

@@ -1,7 +1,5 @@
 """Readings that every open tab shares, so that ten tabs cost the backend what one does."""
 
-from __future__ import annotations
-
 import os
 import threading
 import time

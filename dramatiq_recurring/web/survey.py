@@ -1,7 +1,5 @@
 """The chains' status at one moment, arranged once so that a page need only pick from it."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from heapq import nlargest

@@ -1,7 +1,5 @@
 """Recent and coming passes, laid out in equal slices of time so that any number of them can be drawn."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress

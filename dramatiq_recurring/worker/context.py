@@ -1,7 +1,5 @@
 """What all the parts of one worker share."""
 
-from __future__ import annotations
-
 import os
 import socket
 import threading

@@ -1,7 +1,5 @@
 """Background threads, each a thin wrapper round a few steps, and the log of the outages that they meet."""
 
-from __future__ import annotations
-
 import logging
 import threading
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """Writes in the background, in batches, and keeps trying through an outage."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Finds an app's broker as Dramatiq itself does."""
 
-from __future__ import annotations
-
 import dramatiq.broker
 from dramatiq import Broker
 

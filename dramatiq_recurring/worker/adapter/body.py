@@ -1,7 +1,5 @@
 """Wraps an actor's function, the only place that knows when its body really starts and really ends."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import threading

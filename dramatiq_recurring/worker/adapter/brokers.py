@@ -1,7 +1,5 @@
 """What a worker sends to the broker: successors, and messages that it moves without the app's hooks hearing."""
 
-from __future__ import annotations
-
 import copy
 import os
 import sys

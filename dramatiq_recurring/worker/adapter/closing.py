@@ -4,8 +4,6 @@ Left to itself, Dramatiq forgets those that it has fetched and not looked at and
 ones. Only RabbitMQ would deliver them again while this process lives.
 """
 
-from __future__ import annotations
-
 import inspect
 import time
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """Puts the parts of one worker together, gives each its thread, and stops them."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable

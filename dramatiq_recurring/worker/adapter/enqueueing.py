@@ -1,7 +1,5 @@
 """What the app does to each message that it sends, and how a pass gets the same without crossing the broker."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from dramatiq import Broker, Message, Middleware

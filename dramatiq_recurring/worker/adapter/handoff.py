@@ -4,8 +4,6 @@ Dramatiq moves a delayed message through two polling loops and the back of the m
 every chain. Consumers are adopted as Dramatiq starts them, so `--queues`, late queues, pausing and reconnects work.
 """
 
-from __future__ import annotations
-
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator

@@ -3,8 +3,6 @@
 Here a message can wait only by keeping its thread, so one that is refused goes back to the broker for a later try.
 """
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from contextlib import suppress

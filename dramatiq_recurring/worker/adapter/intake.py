@@ -5,8 +5,6 @@ nor a reconnect troubles the broker. A message that needs a lease stays unacknow
 elsewhere.
 """
 
-from __future__ import annotations
-
 import time
 from typing import Any
 

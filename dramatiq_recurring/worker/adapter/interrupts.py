@@ -1,7 +1,5 @@
 """Interrupts an actor's body from another thread, and nothing but the body."""
 
-from __future__ import annotations
-
 import threading
 from typing import Any
 

@@ -4,8 +4,6 @@ A successor is only a wake-up call, so one may be dropped at the price of a late
 and is never dropped.
 """
 
-from __future__ import annotations
-
 import itertools
 import json
 import re

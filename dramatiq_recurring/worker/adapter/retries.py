@@ -1,7 +1,5 @@
 """Keeps a chain's retries inside the chain, and a leased message's retry safe. The app's `Retries` still decides."""
 
-from __future__ import annotations
-
 import logging
 from functools import partial
 from typing import Any

@@ -4,8 +4,6 @@ They rest on one queue of their own, where they hold up no delayed message, and 
 try. The holding queues of earlier releases are emptied the same way.
 """
 
-from __future__ import annotations
-
 import heapq
 import itertools
 import random

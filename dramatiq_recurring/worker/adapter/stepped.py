@@ -1,7 +1,5 @@
 """Dramatiq's consumers and one worker thread, never started, for `ManualWorker` to step on its clock."""
 
-from __future__ import annotations
-
 import time
 from functools import partial
 from queue import Empty

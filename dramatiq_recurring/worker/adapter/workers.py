@@ -1,7 +1,5 @@
 """Gives each of Dramatiq's workers an engine, and carries Dramatiq's hooks to it."""
 
-from __future__ import annotations
-
 from dramatiq import Broker, Worker
 from dramatiq.broker import MessageProxy
 from dramatiq.middleware import SkipMessage

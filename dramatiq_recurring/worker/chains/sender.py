@@ -1,7 +1,5 @@
 """Gets successors to a worker. One thread calls the broker, the app's hooks and exporters, any of which may hang."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """The successor of a chain, as a pass that waits in this process."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 
 from msgspec.structs import replace

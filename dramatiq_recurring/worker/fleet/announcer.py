@@ -1,7 +1,5 @@
 """Keeps the backend in step with this worker: what it declares, that it lives, and what it knew before a rollback."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial

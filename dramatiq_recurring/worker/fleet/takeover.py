@@ -1,7 +1,5 @@
 """Taking a lease from a holder that has gone, which a claim and the reviver both do."""
 
-from __future__ import annotations
-
 from ... import telemetry
 from ...backends.base import TIMEOUT
 from ...backends.store import MISSING

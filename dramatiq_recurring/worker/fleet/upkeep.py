@@ -1,7 +1,5 @@
 """Keeps the directory in step with this worker's code, and indexes an actor's chains anew when their options change."""
 
-from __future__ import annotations
-
 from functools import partial
 
 from msgspec.structs import replace

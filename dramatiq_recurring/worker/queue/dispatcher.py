@@ -1,7 +1,5 @@
 """The run queue as threads use it: behind a lock, with the clock, and waking whoever has something to do."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterable
 from typing import Protocol

@@ -1,7 +1,5 @@
 """Passes in this process that need the same lease wait in one line, and only the first asks the backend."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """A pass until it is claimed. Whoever offers it says what it is, and the run queue keeps its place."""
 
-from __future__ import annotations
-
 import itertools
 from typing import Any, NamedTuple, Protocol
 

@@ -5,8 +5,6 @@ batch from there. A claim is made a little early, so that the backend's latency 
 rests in `_early` until its time, and then in `_claimed` until a thread takes it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 

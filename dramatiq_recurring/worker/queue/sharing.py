@@ -5,8 +5,6 @@ joins. Now and then a successor is therefore also offered in the backend, with t
 less loaded process takes a copy, and whoever claims first runs it.
 """
 
-from __future__ import annotations
-
 import math
 
 from ...rules.units import MILLISECOND, SECOND

@@ -1,7 +1,5 @@
 """Which actors may take one of the worker's threads, going by how long each has been taking."""
 
-from __future__ import annotations
-
 from collections.abc import Sized
 
 from ...rules.units import MILLISECOND, MINUTE

@@ -1,7 +1,5 @@
 """Passes that wait for a time."""
 
-from __future__ import annotations
-
 from heapq import heappop, heappush
 
 from .passes import QueuedPass

@@ -1,7 +1,5 @@
 """The atomic claim of an occurrence and its leases, without which no pass starts. rules/claims.py decides."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """What an actor can see and do of its own pass."""
 
-from __future__ import annotations
-
 import json
 import threading
 import time

@@ -3,8 +3,6 @@
 Each of the three runs on another thread, so that no hung backend or slow exporter delays an interrupt.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from operator import attrgetter
 

@@ -7,8 +7,6 @@ A message that was given back is then waiting again. Only a running pass can be 
 however long that takes, and until then its ticket stops this process from taking its lease for expired.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Sequence
 from contextlib import suppress

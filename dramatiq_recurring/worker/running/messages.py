@@ -1,7 +1,5 @@
 """The claim and the outcome of a message that someone sent. Unlike a chain's, they read and write lines too."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace

@@ -1,7 +1,5 @@
 """What a worker thread does when Dramatiq asks it for its next message: claim and run passes, until one is due."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from ...backends.shield import uninterrupted

@@ -5,8 +5,6 @@ which each run of the server has one. After a rollback, only the messages stored
 back. The earlier ones survived, and may have run since.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from typing import NamedTuple
 

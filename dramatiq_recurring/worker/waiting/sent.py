@@ -1,7 +1,5 @@
 """What a message that someone sent needs, and where it stands among others."""
 
-from __future__ import annotations
-
 import os
 import time
 from typing import Any

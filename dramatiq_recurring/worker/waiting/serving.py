@@ -1,7 +1,5 @@
 """Finds the lines in the backend, offers them to the run queue, and reads the message at the front of each."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """`manage.py recurring`: the `dramatiq-recurring` command, with the project as its app."""
 
-from __future__ import annotations
-
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from typing import Any
 
