@@ -25,7 +25,7 @@ TRIES = 3
 
 
 def at_five_seconds(plan: Plan) -> Iterator[Figure]:
-    guesses = {OURS_REDIS: 31_500, OURS_POSTGRES: 28_000, BULLMQ: 35_000}
+    guesses = {OURS_REDIS: 37_000, OURS_POSTGRES: 32_000, BULLMQ: 35_000}
     return _searches("chains held at 5 s (CPU a pass, share enqueued)", Load(chains=0, period=5), guesses, plan)
 
 

@@ -30,6 +30,11 @@ class Slots:
         self._busy = 0
         self._waiting: dict[SlotRequest, Callable[[], None]] = {}
 
+    def take(self, request: SlotRequest) -> bool:
+        """Set `request.held`, if that needs no waiting."""
+        with self._lock:
+            return self._grant(request)
+
     def request(self, request: SlotRequest, wake: Callable[[], None]) -> None:
         """Set `request.held` now, or else in its turn and then call `wake`, which must not block."""
         with self._lock:

@@ -20,8 +20,10 @@ class TaskFanOut(FanOut):
         self._jobs: deque[Job] = deque()
         self._tasks: dict[asyncio.Task[None], Job] = {}
         self._cancelled = False
-        #: The caller waits for `_changed`. The one task that has the `_turn` waits for `_granted`, and so for a slot.
-        self._changed, self._granted, self._turn = asyncio.Event(), asyncio.Event(), asyncio.Lock()
+        #: Whether a task is waiting for its time or for a slot. The jobs behind it get no task until it has both.
+        self._asking = False
+        #: The caller waits for `_changed`, and the task that is asking for `_granted`.
+        self._changed, self._granted = asyncio.Event(), asyncio.Event()
 
     async def outcomes(self) -> AsyncGenerator[ItemOutcome[Any, Any], None]:
         self.loop = asyncio.get_running_loop()
@@ -77,19 +79,22 @@ class TaskFanOut(FanOut):
             raise cancelled
 
     def _start_tasks(self) -> None:
-        while self._jobs and len(self._tasks) < self.window and not self.halted():
+        while self._jobs and not self._asking and len(self._tasks) < self.window and not self.halted():
             job = self._jobs.popleft()
+            self._asking = self.pace is not None or not self.shared.slots.take(job)
             task = self.loop.create_task(self._call(job), context=self.context.copy())
             self._tasks[task] = job
             # Not a `finally` in the coroutine, which a task cancelled before its first step never enters.
             task.add_done_callback(self._ended)
 
     async def _call(self, job: Job) -> None:
-        async with self._turn:
+        if not job.held:
             for seconds in self.waits(job, lambda: self._call_on_loop(self._granted.set)):
                 await self._wait(self._granted, seconds)
             if self.pace is not None:
                 self.pace.start(time.monotonic())
+            self._asking = False
+            self._start_tasks()
         if not self.halted():
             with job, self.app_context():
                 if inspect.isawaitable(awaitable := self.fn(job.item)):

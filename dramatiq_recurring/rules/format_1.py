@@ -244,11 +244,15 @@ def _with_progress(chain: Chain, old: Json, override: Json | None) -> Chain:
     """Adds what follows from the cursors: the latest occurrence, and those that are not to run again."""
     run, ours, [declared] = old["run"], chain.cursors[0], cursors.of_kinds(chain, *DECLARED)
     owed = min([mark.owed for mark in chain.marks.values() if mark.owed], default=NEVER)
-    if chain.previous and ours.kind in RECURRING:
+    if chain.previous and (recurring := [each for each in chain.cursors if each.kind in RECURRING]):
         # Format 1 knew only the first occurrence that still lacks a success. Those before it are taken to have had one.
         late = jitter(chain, terms(chain))
         start, end = min(chain.created - late, chain.previous), min(chain.previous + 1, owed - late)
-        chain = replace(chain, streaks=(grid.Grid(ours.schedule, ours.anchor, start, end),))
+        streaks = [grid.Grid(each.schedule, each.anchor, start, end) for each in recurring]
+        if chain.previous < end and not any(each.has(chain.previous) for each in streaks):
+            # The latest pass was for a schedule that has been replaced since.
+            streaks.append(grid.Grid("", chain.previous, chain.previous, end))
+        chain = replace(chain, streaks=tuple(streaks))
     if ours.attempt is not None:
         chain = replace(chain, previous=max(chain.previous, ours.attempt.occurrence))
     elif run is not None:

@@ -81,6 +81,17 @@ def test_nested_fan_outs_neither_deadlock_nor_exceed_the_bound(scope, limit, lea
     assert (gauge.started, gauge.peak) == (36, limit)
 
 
+def test_nested_items_that_wait_for_a_slot_have_no_tasks():
+    tasks = []
+
+    async def leaf(_):
+        tasks.append(len(asyncio.all_tasks()))
+        await asyncio.sleep(0)
+
+    asyncio.run(async_fan_out(lambda _: async_fan_out(leaf, range(20), limit=20), range(20), limit=20))
+    assert len(tasks) == 400 and max(tasks) <= 4 * 20
+
+
 def test_an_item_lends_its_slot_to_one_nested_item_at_a_time():
     gauge = Gauge()
     leaf = partial(Form(async_fan_out).acall, gauge.reaching(8))

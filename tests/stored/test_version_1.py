@@ -71,3 +71,14 @@ def test_a_one_off_of_version_1_is_neither_repeated_nor_lost(quick_world, story,
     world.control.reschedule("job", None)
     world.advance("12h")
     assert job.ran == expected
+
+
+@pytest.mark.parametrize("story", ["edited", "override", "moved"])
+def test_a_one_off_repeats_no_night_that_version_1_ran_before_its_schedule_changed(quick_world, story):
+    world, record = quick_world, json.loads(ONE_OFFS.read_text())[story]
+    world.advance("29h8m")
+    world.backend.commit("v", [[Write("chain:job", "", json.dumps(record), "declared:job", 0)]])
+    job = Job(world, START + timedelta(days=1, hours=2)).boot()
+    world.control.reschedule("job", None)
+    world.advance("12h")
+    assert job.ran == [] and world.status("job").state == "ended"
