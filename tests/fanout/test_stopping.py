@@ -11,6 +11,7 @@ import threading
 import time
 import types
 from functools import partial
+from operator import length_hint
 
 import pytest
 from dramatiq.middleware import Interrupt, Shutdown, TimeLimitExceeded
@@ -258,10 +259,15 @@ def test_leaving_a_stream_in_a_worker_halts_it_and_leaves_the_wait_to_the_scope(
 def test_ending_a_stream_early_waits_for_its_items(request, how):
     if how == "closed in a worker":
         request.getfixturevalue("scope")
-    gauge = Gauge()
-    stream = iter_fan_out(
-        lambda number: number and gauge.until(lambda: halted(current_scope.get()))(number), range(100)
-    )
+    gauge, items = Gauge(), iter(range(100))
+
+    def item(number):
+        if not number:
+            # A stream reads no more input once it has an outcome to give.
+            return wait_for(lambda: length_hint(items) < 90)
+        return gauge.until(lambda: halted(current_scope.get()))(number)
+
+    stream = iter_fan_out(item, items)
     next(stream)
     wait_for(lambda: gauge.now == 8)
     if how == "closed in a worker":
