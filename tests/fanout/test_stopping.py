@@ -208,11 +208,25 @@ def test_cancelling_twice_still_lets_items_clean_up(nested):
     asyncio.run(main())
 
 
-def test_closing_the_scope_stops_an_abandoned_stream(scope):
-    gauge = Gauge()
-    stream = iter_fan_out(lambda number: number and gauge.until(lambda: halted(scope))(number), range(100))
+def busy_stream(gauge):
+    """A stream that has given its first outcome, and has 8 items that run until it is halted."""
+    items = iter(range(100))
+
+    def item(number):
+        if not number:
+            # A stream reads no more input once it has an outcome to give.
+            return wait_for(lambda: length_hint(items) < 90)
+        return gauge.until(lambda: halted(current_scope.get()))(number)
+
+    stream = iter_fan_out(item, items)
     next(stream)
     wait_for(lambda: gauge.now == 8)
+    return stream
+
+
+def test_closing_the_scope_stops_an_abandoned_stream(scope):
+    gauge = Gauge()
+    stream = busy_stream(gauge)
     scope.close()
     assert (gauge.now, gauge.started, scope.shared["fan_out"].runs) == (0, 8, set())
     with pytest.raises(Interrupt, match="cut short"):
@@ -259,17 +273,8 @@ def test_leaving_a_stream_in_a_worker_halts_it_and_leaves_the_wait_to_the_scope(
 def test_ending_a_stream_early_waits_for_its_items(request, how):
     if how == "closed in a worker":
         request.getfixturevalue("scope")
-    gauge, items = Gauge(), iter(range(100))
-
-    def item(number):
-        if not number:
-            # A stream reads no more input once it has an outcome to give.
-            return wait_for(lambda: length_hint(items) < 90)
-        return gauge.until(lambda: halted(current_scope.get()))(number)
-
-    stream = iter_fan_out(item, items)
-    next(stream)
-    wait_for(lambda: gauge.now == 8)
+    gauge = Gauge()
+    stream = busy_stream(gauge)
     if how == "closed in a worker":
         stream.close()
     else:
