@@ -25,18 +25,18 @@ TRIES = 3
 
 
 def at_five_seconds(plan: Plan) -> Iterator[Figure]:
-    guesses = {OURS_REDIS: 37_000, OURS_POSTGRES: 32_000, BULLMQ: 35_000}
+    guesses = {OURS_REDIS: 40_700, OURS_POSTGRES: 28_000, BULLMQ: 32_000}
     return _searches("chains held at 5 s (CPU a pass, share enqueued)", Load(chains=0, period=5), guesses, plan)
 
 
 def with_bodies(plan: Plan) -> Iterator[Figure]:
     """The threads would let 32,000 such bodies run each second."""
     load = Load(chains=0, period=5, body_seconds=0.002, threads=32)
-    return _searches("the same with 2 ms bodies", load, {OURS_REDIS: 30_000, BULLMQ: 32_000}, plan)
+    return _searches("the same with 2 ms bodies", load, {OURS_REDIS: 30_000, BULLMQ: 38_600}, plan)
 
 
 def at_two_minutes(plan: Plan) -> Iterator[Figure]:
-    guesses = {OURS_REDIS: 600_000, BULLMQ: 780_000}
+    guesses = {OURS_REDIS: 545_000, BULLMQ: 709_000}
     return _searches("chains held at 2 minutes", Load(chains=0, period=120), guesses, plan)
 
 
