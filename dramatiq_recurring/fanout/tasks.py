@@ -94,7 +94,8 @@ class TaskFanOut(FanOut):
             if self.pace is not None:
                 self.pace.start(time.monotonic())
             self._asking = False
-            self._start_tasks()
+            # Not at once: an eager task gets here from inside `_start_tasks`, which has yet to count it.
+            self.loop.call_soon(self._start_tasks)
         if not self.halted():
             with job, self.app_context():
                 if inspect.isawaitable(awaitable := self.fn(job.item)):

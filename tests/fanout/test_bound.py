@@ -81,6 +81,24 @@ def test_nested_fan_outs_neither_deadlock_nor_exceed_the_bound(scope, limit, lea
     assert (gauge.started, gauge.peak) == (36, limit)
 
 
+# Eager tasks came with Python 3.12.
+@pytest.mark.parametrize("factory", dict.fromkeys([None, getattr(asyncio, "eager_task_factory", None)]))
+def test_items_with_a_rate_start_in_order_and_within_the_limit_however_tasks_are_made(factory):
+    events = []
+
+    async def item(number):
+        events.append(number)
+        await asyncio.sleep(0.001)
+        events.append(number)
+
+    async def main():
+        asyncio.get_running_loop().set_task_factory(factory)
+        await async_fan_out(item, range(10), limit=1, rate="1000000/s")
+
+    asyncio.run(main())
+    assert events == sorted([*range(10)] * 2)
+
+
 def test_nested_items_that_wait_for_a_slot_have_no_tasks():
     tasks = []
 

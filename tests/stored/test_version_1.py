@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from dramatiq_recurring import current_pass
 from dramatiq_recurring.backends.base import Write
+from dramatiq_recurring.rules.units import DAY
 from tests.operations.jobs import Job, night
 from tests.world import START
 
@@ -82,3 +83,17 @@ def test_a_one_off_repeats_no_night_that_version_1_ran_before_its_schedule_chang
     world.control.reschedule("job", None)
     world.advance("12h")
     assert job.ran == [] and world.status("job").state == "ended"
+
+
+def test_a_one_off_runs_a_night_that_an_override_of_version_1_had_displaced(quick_world):
+    world, record = quick_world, json.loads(ONE_OFFS.read_text())["override"]
+    # The override has since had its first pass, at 03:00.
+    chain, run = record["chain"], record["chain"]["run"]
+    chain["previous"] = run["occurrence"]
+    run["occurrence"] = run["due"] = run["occurrence"] + DAY
+    world.advance("53h8m")
+    world.backend.commit("v", [[Write("chain:job", "", json.dumps(record), "declared:job", 0)]])
+    job = Job(world, displaced := START + timedelta(days=2, hours=2)).boot()
+    world.control.reschedule("job", None)
+    world.advance("12h")
+    assert job.ran == [displaced]
