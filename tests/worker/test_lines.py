@@ -20,6 +20,7 @@ from dramatiq_recurring.operations import leases
 from dramatiq_recurring.rules import lines
 from dramatiq_recurring.rules.records import Hold
 from dramatiq_recurring.rules.units import SECOND
+from dramatiq_recurring.worker.waiting import serving
 from tests.fleet import wait_until
 from tests.world import World
 
@@ -78,6 +79,18 @@ def test_a_worker_keeps_no_copy_of_the_messages_that_it_has_stored(quick_world):
     shop.while_held(shop.sync, "acme", send_and_look)
     assert len(kept) == 51 and sum(kept) <= 1
     assert len(shop.ran) == 50
+
+
+def test_a_line_behind_its_own_actor_seldom_asks_and_yet_goes_on_at_once(quick_world, monkeypatch):
+    world, asked, times = quick_world, [], []
+    shop, peek = Shop(world, sync=BY_KEY), serving.peek
+    monkeypatch.setattr(serving, "peek", lambda *args: asked.append(world.seconds) or peek(*args))
+    shop.during["acme", -1] = lambda: (shop.sync.send("acme"), world.advance("1.1s"), times.append(world.seconds))
+    shop.during["acme", 0] = lambda: times.append(world.seconds)
+    shop.sync.send("acme", -1)
+    world.advance("1m")
+    ended, next_began = times
+    assert next_began == ended and 0 < len(asked) < 10
 
 
 def test_those_that_wait_run_in_the_order_sent_whichever_process_stored_them(world):

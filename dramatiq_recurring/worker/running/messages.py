@@ -77,11 +77,13 @@ class LineClaim(Claim):
                 self._context.last_chance = self.ticket
             return self._take_message(list(decided), records, item, now)
         own = self._lines.index(self.line) if self.line in self._lines else len(self._lines)
-        self.answer, hold = self.answer._replace(since=self.local.due), slots[0].hold
+        hold = slots[0].hold if self.needs[0].limit == 1 else None
+        # A worker that has this actor offers the line as it frees the lease. So the line asks as seldom as it may.
+        self.answer = self.answer._replace(since=0 if hold and hold.step == self.local.actor else self.local.due)
         if self.answer.lease < own and not self.answer.not_before:
             self.misplaced = self.needs[self.answer.lease]
             return records
-        if hold and hold.line == self.line and self.needs[0].limit == 1 and not own and now < hold.lapses:
+        if hold and hold.line == self.line and not own and now < hold.lapses:
             # The worker that is running this line goes on with it.
             self.answer, records[-2] = claims.DROP, lines.attend(line, hold.worker, place, hold.lapses)
         elif (asking := lines.keep_asking(line, worker, place, now)) is None:
