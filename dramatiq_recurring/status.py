@@ -153,7 +153,7 @@ class Holder(Struct, frozen=True, gc=False):
 
 
 class LeaseStatus(Struct, frozen=True, gc=False):
-    """A shared lease that is held or waited for."""
+    """A shared lease that is held or waited for, or a chain's own for which messages wait."""
 
     name: str
     #: How many may hold it at once, as far as its holders say.

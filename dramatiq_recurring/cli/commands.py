@@ -118,9 +118,9 @@ def _check(options: Namespace, target: Target, output: Output) -> int:
     fleet = selection.named(control)
     if options.json and any(crowd.problems for crowd in fleet.crowds):
         fleet = selection.named(control, limit=None)
-    if not fleet.total:
-        raise ValueError(target.no_chains())
     findings = control.findings()
+    if not fleet.total and all(finding.kind != "unserved_line" for finding in findings):
+        raise ValueError(target.no_chains())
     troubled = selection.by_urgency(chain for chain in fleet.chains if chain.problems)
     orphans = [crowd for crowd in fleet.crowds if crowd.problems]
     every = [

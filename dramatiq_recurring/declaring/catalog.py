@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -209,6 +210,17 @@ class Plan:
             for key in policy.limits.names:
                 longest[key] = max(longest.get(key, 0), leases.term(policy.lease_ttl, schedule).length)
         return longest
+
+    @cached_property
+    def sharers(self) -> dict[str, dict[str, Policy]]:
+        """For each shared lease as declared, the actors whose messages may need it, whatever they call its fields."""
+        by_text: dict[str, dict[str, Policy]] = {}
+        sharers = {}
+        for actor, (policy, _) in self.gated.items():
+            for label in policy.limits.names:
+                sharers[label] = by_text.setdefault(re.sub(r"\{.*?\}", "", label), {})
+                sharers[label][actor] = policy
+        return sharers
 
     def policy(self, chain: str, actor: str, stored_options: str | None) -> Policy | None:
         """None if this app can't run that pass. `stored_options` is None unless the chain was made at run time."""

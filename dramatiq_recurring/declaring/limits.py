@@ -52,7 +52,7 @@ class Limits:
     def __init__(self, actor: Actor[Any, Any], limits: Iterable[Limit]) -> None:
         by_name = {limit.name: limit for limit in limits}
         self._limits = sorted(
-            by_name.values(), key=lambda one: (one.name.startswith("limit:"), not one.fields, one.name)
+            by_name.values(), key=lambda one: (not one.fields, one.name.startswith("limit:"), one.name)
         )
         self.names = tuple(sorted(by_name))
         #: What every pass needs, whatever its arguments.

@@ -17,7 +17,7 @@ from ..rules import fleet, health, leases, lines
 from ..rules.fleet import LIVE_FOR
 from ..rules.fleet_records import Process
 from ..rules.line_records import Line
-from ..rules.records import BLANK, LEASE_PREFIX, Hold, Record, lease_key
+from ..rules.records import BLANK, CHAIN_PREFIX, LEASE_PREFIX, Hold, Record, lease_key
 from ..rules.units import MINUTE, to_datetime
 from ..status import Holder, LeaseStatus
 from . import words
@@ -38,7 +38,7 @@ class WaitingMessage(Struct, frozen=True, gc=False):
 
 
 def in_use(store: Store, only: Iterable[str] | None = None) -> dict[str, LeaseStatus]:
-    """The leases that are held or waited for, in order of name. A chain's own lease shows in the chain's status.
+    """The leases that are held or waited for, in order of name. A chain's own is one only if messages wait.
 
     Given `only`, it looks for the holders of just those leases.
     """
@@ -49,6 +49,8 @@ def in_use(store: Store, only: Iterable[str] | None = None) -> dict[str, LeaseSt
         for key, fingerprints in process.queued.items():
             chains[store.names.lease(key)].update(fingerprints)
     slots: defaultdict[str, dict[str, Record]] = defaultdict(dict, {key: {} for key in (*messages, *chains)})
+    for key, snapshot in store.fetch(key for key in messages if key.startswith(CHAIN_PREFIX)):
+        slots[key][key] = snapshot.record
     for prefix in [LEASE_PREFIX] if only is None else [store.names.lease(lease_key(name)) for name in only]:
         # Keys are listed first, since a scan on Redis goes through every chain too.
         keys = store.backend.names(prefix, MOST)
@@ -130,7 +132,8 @@ def _lines_of(store: Store, name: str) -> dict[str, Line]:
     """By key. The lease's name may be as `in_use` gives it, or as it is shown."""
     found = {key: (_name(store.names.lease(line.lease)), line) for key, (line, _) in read_lines(store).items()}
     own, waited_for = stored_as(store, name), {lease for lease, _ in found.values()}
-    meant = [own] if own in waited_for else sorted(lease for lease in waited_for if words.lease(lease) == name)
+    shown = name, store.names.of_chain(name)
+    meant = [own] if own in waited_for else sorted(lease for lease in waited_for if words.lease(lease) in shown)
     if len(meant) > 1:
         raise ValueError(f"Several leases are shown as {name!r}. Write {' or '.join(map(repr, meant))}.")
     return {key: line for key, (lease, line) in found.items() if lease in meant}
@@ -158,7 +161,7 @@ def _describe(
     # A process's first waiting chain is also a waiter in the lease's record. Fingerprints count it only once.
     asking = {leases.fingerprint(w.name) for slot in slots for w in slot.waiters if w.until > now and not w.rank}
     waiting = messages + len(chains | asking)
-    if not key.startswith(LEASE_PREFIX) or not (held or waiting):
+    if not (held or waiting):
         return None
     name = _name(key)
     holders = [

@@ -2,15 +2,18 @@
 
 import json
 import re
-from datetime import timedelta
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
 
 import pytest
 import tzdata
 from rich.cells import cell_len
 
+from dramatiq_recurring.backends import backend_for_url
 from dramatiq_recurring.backends.base import Write
 from dramatiq_recurring.rules.records import chain_key
 from tests.servers import HOST, free_port
+from tests.world import World
 
 from .conftest import HOSTILE, HOSTILE_SHOWN, assert_error, without_colour
 
@@ -148,6 +151,26 @@ def test_check_names_each_problem_when_every_worker_is_dead(make_site):
 
 def test_check_cannot_tell_from_an_empty_namespace(run, backend_server, namespace):
     assert_error(run("check", "--backend", backend_server.url, "--namespace", namespace), "no chains", namespace)
+
+
+def test_check_reports_stranded_messages_though_there_is_no_chain(run, backend_server, namespace):
+    start = datetime.now(UTC) - timedelta(hours=1)
+    with closing(backend_for_url(backend_server.url, namespace)) as backend, World(backend, True, start) as world:
+        app, storer = world.app(), world.app()
+        storer.actor(lambda: None, actor_name="sync", singleton=True)
+
+        @app.actor(singleton=True)
+        def sync():
+            sync.send()
+            world.advance("1s")
+            world.clock.workers.clear()
+
+        world.boot(app)
+        sync.send()
+        world.boot(storer)
+        world.advance("5s")
+    result = run("check", "--backend", backend_server.url, "--namespace", namespace)
+    assert result.code == 1 and "1 messages of 'sync'" in result.out
 
 
 def test_check_names_a_declared_chain_that_the_backend_lacks(make_site, importable, run):

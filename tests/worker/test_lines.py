@@ -118,6 +118,45 @@ def test_actors_that_share_a_lease_go_by_priority_and_then_by_sending(world):
     assert [n for _, n in shop.ran] == [5, 6, 0, 1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("sent", ["before", "after"])
+def test_actors_that_share_a_lease_keep_their_order_through_a_restart(quick_world, monkeypatch, sent):
+    world, actors = quick_world, {"close": {"singleton": "shop:{0}"}, "sync": BY_KEY}
+    shop = Shop(world, **actors)
+
+    def queue_and_stop():
+        for n in range(3):
+            shop.sync.send("acme", n)
+        if sent == "before":
+            shop.close.send("acme", 3)
+        world.advance("1s")
+        for worker in shop.workers:
+            worker.engine.drain()
+
+    shop.while_held(shop.sync, "acme", queue_and_stop)
+    for worker in shop.workers:
+        world.stop(worker)
+    if sent == "after":
+        shop.close.send("acme", 3)
+    with monkeypatch.context() as patch:
+        # The new worker comes upon the later message first.
+        patch.setattr(serving.random, "sample", lambda *_: ["close"])
+        restarted = Shop(world, 1, **actors)
+    world.advance("5s")
+    assert restarted.ran == [("acme", n) for n in range(4)]
+
+
+def test_a_message_that_waits_for_its_own_keys_limit_holds_up_no_lease_that_all_keys_need(quick_world):
+    bank = {"concurrency": 1, "concurrency_key": "bank:{key}"}
+    shop = Shop(quick_world, 3, export=bank, refund=bank | {"singleton": "ledger"})
+
+    def refund_while_the_ledger_is_taken():
+        shop.during["b", 0] = lambda: ([shop.refund.send(key, 1) for key in "ab"], quick_world.advance("1s"))
+        shop.refund.send("b", 0)
+
+    shop.while_held(shop.export, "a", refund_while_the_ledger_is_taken, "10s")
+    assert shop.ran == [("b", 0), ("b", 1), ("a", 1)]
+
+
 def test_a_higher_broker_priority_goes_first(quick_world):
     shop = Shop(quick_world, sync=BY_KEY)
     shop.while_held(
@@ -178,6 +217,31 @@ def test_an_operator_sees_and_drops_what_waits(world):
 
     shop.while_held(shop.sync, "acme", send_and_drop)
     assert seen == [0, 150] and not shop.ran and not shop.left_behind()
+
+
+def test_messages_that_wait_for_a_chains_own_lease_are_shown(quick_world):
+    shop = Shop(quick_world, 0)
+    for _ in range(2):
+        app = quick_world.app()
+        report = app.actor(lambda key="", n=0: shop._run(key, n), actor_name="report", recurring="0 3 * * *")
+        quick_world.boot(app)
+    seen = shop.while_held(report, "", lambda: [report.send("", n) for n in range(5)])
+    assert [(each.name, len(each.holders), each.waiting) for each in seen.values()] == [("chain:report", 1, 5)]
+
+
+def test_a_renamed_actors_line_is_found_by_either_name(quick_world):
+    Shop(quick_world, 1, old={"singleton": True}).old.send("acme")
+    quick_world.advance("1s")
+    quick_world.stop(quick_world.clock.workers[0])
+    shop, found = Shop(quick_world, new={"singleton": True, "renamed_from": "old"}), []
+
+    def send_and_look():
+        shop.new.send("acme", 1)
+        quick_world.advance("1s")
+        found.extend(len(quick_world.control.waiting(name)) for name in ("old", "new"))
+
+    shop.while_held(shop.new, "acme", send_and_look)
+    assert found == [1, 1]
 
 
 def test_a_chain_that_waits_in_two_processes_is_counted_once(quick_world):
@@ -430,6 +494,14 @@ def test_coalesce_loses_no_later_step_of_a_pipeline(quick_world):
 
     shop.while_held(shop.sync, "acme", send)
     assert ("page", 1) in shop.ran
+
+
+@pytest.mark.parametrize("first", [{"retries": 1}, {"group_completion_uuid": "one"}])
+def test_coalesce_costs_no_message_its_retries_and_no_group_a_member(quick_world, first):
+    shop = Shop(quick_world, sync=BY_KEY | {"when_busy": "coalesce"})
+    both = first, {} if "retries" in first else first
+    shop.while_held(shop.sync, "acme", lambda: [shop.sync.send_with_options(args=["acme"], **each) for each in both])
+    assert len(shop.ran) == 2
 
 
 def test_coalesce_merges_nothing_into_a_message_that_will_be_too_late(quick_world, monkeypatch):

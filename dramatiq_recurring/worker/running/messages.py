@@ -1,6 +1,6 @@
 """The claim and the outcome of a message that someone sent. Unlike a chain's, they read and write lines too."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -20,6 +20,12 @@ from .holder_writes import Finish
 from .passes import ClaimedPass
 
 
+def _behind(rivals: Mapping[str, tuple[int, int]], records: Sequence[Record]) -> list[int]:
+    """The positions of the leases at which another line goes first."""
+    pairs = zip(rivals.values(), records, strict=True)
+    return [lease for (lease, place), record in pairs if lines.is_before(record, place)]
+
+
 class DeliveryClaim(Claim):
     """Claims a message straight from the broker."""
 
@@ -27,17 +33,17 @@ class DeliveryClaim(Claim):
         assert local.delivery is not None
         super().__init__(context, local, 0, 0)
         self._slots, self._sent = len(self.keys), local.delivery.message
-        self.keys = (*self.keys, *[lines.line_key(need.key, local.actor) for need in local.needs])
-        self.message_id = self._sent.message_id
+        self.message_id, self._place = self._sent.message_id, sent.place(self._sent)
+        self._lines = sent.rivals(context, local.needs, local.actor, local.priority, self._place)
+        self.keys = (*self.keys, *self._lines)
 
     def decide(self, records: list[Record], now: int) -> Sequence[Record]:
         context, policy, in_line = self._context, self.local.policy, records[self._slots :]
-        place = sent.place(self._sent)
-        self.behind = [lease for lease, line in enumerate(in_line) if lines.is_before(line, place)]
+        self.behind = _behind(self._lines, in_line)
         # A line keeps the place of a message that is stored. One that goes back to the broker has to keep its own.
         no_line = context.refusal or not context.handoff or sent.routed(policy, self._sent)
         rests = no_line and not self.behind and policy.when_busy != "skip"
-        self.rank, self._patience = (None, 2 * sent.REST[1]) if rests else ((policy.priority, place), 0)
+        self.rank, self._patience = (None, 2 * sent.REST[1]) if rests else ((policy.priority, self._place), 0)
         return [*super().decide(records[: self._slots], now), *in_line]
 
 
@@ -50,8 +56,10 @@ class LineClaim(Claim):
     def __init__(self, context: Context, local: QueuedPass, head: Head) -> None:
         super().__init__(context, local, 0, PATIENCE, head.needs)
         self.head, self.reread, self._slots = head, False, len(self.keys)
-        self._lines = [lines.line_key(need.key, head.line.actor) for need in head.needs]
-        self.keys = (*self.keys, *[key for key in self._lines if key != local.name], local.name, head.key)
+        self._lines = sent.rivals(context, head.needs, head.line.actor, local.priority, head.waiting.place)
+        #: The position of the lease whose line it stands in. A deploy may have left it with no such lease.
+        self._own, _ = self._lines.pop(local.name, (len(head.needs), 0))
+        self.keys = (*self.keys, *self._lines, local.name, head.key)
         self.message_id, self.line = head.waiting.message_id, local.name
         self.rank = local.priority, head.waiting.place
 
@@ -67,23 +75,19 @@ class LineClaim(Claim):
             # A process runs one last try at a time, or a message that kills it would have the others dead-lettered too.
             self.answer = claims.DROP
             return records
-        by_key = dict(zip(self.keys, records, strict=True))
-        self.behind = [
-            n for n, key in enumerate(self._lines) if key != self.line and lines.is_before(by_key[key], place)
-        ]
+        self.behind = _behind(self._lines, records[self._slots : -2])
         decided = super().decide(slots.copy(), now)
         if self.answer is claims.START:
             if last_chance:
                 self._context.last_chance = self.ticket
             return self._take_message(list(decided), records, item, now)
-        own = self._lines.index(self.line) if self.line in self._lines else len(self._lines)
         hold = slots[0].hold if self.needs[0].limit == 1 else None
         # A worker that has this actor offers the line as it frees the lease. So the line asks as seldom as it may.
         self.answer = self.answer._replace(since=0 if hold and hold.step == self.local.actor else self.local.due)
-        if self.answer.lease < own and not self.answer.not_before:
+        if self.answer.lease < self._own and not self.answer.not_before:
             self.misplaced = self.needs[self.answer.lease]
             return records
-        if hold and hold.line == self.line and not own and now < hold.lapses:
+        if hold and hold.line == self.line and not self._own and now < hold.lapses:
             # The worker that is running this line goes on with it.
             self.answer, records[-2] = claims.DROP, lines.attend(line, hold.worker, place, hold.lapses)
         elif (asking := lines.keep_asking(line, worker, place, now)) is None:

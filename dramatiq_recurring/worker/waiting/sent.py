@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from dramatiq import Message
@@ -40,6 +41,24 @@ def too_late(policy: Policy, message: MessageProxy) -> bool:
 def place(message: MessageProxy) -> int:
     priority = message.options.get("broker_priority")
     return lines.place(sent_at(message), priority if isinstance(priority, int) else 0)
+
+
+def rivals(
+    context: Context, needs: Iterable[Need], actor: str, priority: int, place: int
+) -> dict[str, tuple[int, int]]:
+    """The lines that a message may have to follow: the position of each one's lease, and the place that it must beat.
+
+    Another actor's line is among the lease's waiters only while a worker asks for it, which none does in a restart. So
+    where one message runs at a time, those that this worker could run are looked at too.
+    """
+    found = {}
+    for position, need in enumerate(needs):
+        sharers = context.plan.sharers.get(need.label, {}) if need.limit == 1 and context.handoff else {}
+        for name, other in sharers.items():
+            if other.priority <= priority and context.consumes(other.actor.queue_name):
+                found[lines.line_key(need.key, name)] = position, place if other.priority == priority else lines.BEYOND
+        found[lines.line_key(need.key, actor)] = position, place
+    return found
 
 
 def routed(policy: Policy, message: MessageProxy) -> bool:

@@ -30,8 +30,8 @@ from . import sent
 from .receipts import Receipts
 from .serving import Watcher
 
-#: The options by which a message leads to other work. Only messages that agree in them can stand for each other.
-_SEQUELS = ("pipe_target", "on_success", "on_failure", "on_retry_exhausted", "group_completion_uuid")
+#: The options that say what follows a message's run. Only messages that agree in them can stand for each other.
+_SEQUELS = ("pipe_target", "on_success", "on_failure", "on_retry_exhausted", "retries")
 
 
 class _Joiner(Struct, eq=False):
@@ -229,9 +229,11 @@ def skipped_as_busy(context: Context, refused: Sequence[tuple[QueuedPass, Need]]
 def _coalescing_keys(local: QueuedPass, message: MessageProxy) -> tuple[str, ...]:
     """The keys that equal calls share: one for each that can be running, up to 8, and one for a call that waits.
 
-    A message that can expire gets no such keys, since the equal one that it was dropped for might expire first.
+    A message that can expire gets no such keys, since the equal one that it was dropped for might expire first. Nor
+    does a member of a group, whose callback waits for each of them to run.
     """
-    if local.policy.max_lateness is not None or (local.policy.actor.options | message.options).get("max_age"):
+    options = local.policy.actor.options | message.options
+    if local.policy.max_lateness is not None or options.get("max_age") or "group_completion_uuid" in options:
         return ()
     sequels = {name: message.options[name] for name in _SEQUELS if name in message.options}
     call = Message[object]("", local.actor, message.args, dict(sorted(message.kwargs.items())), sequels, "", 0)
