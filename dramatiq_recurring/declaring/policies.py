@@ -119,7 +119,7 @@ class Policies:
         fleet = {name: value for name, value in self.defaults.items() if name != "max_retries" or value == 0}
         shared = {name: value for name, value in chain.options.items() if name != "renamed_from"}
         own = self.overridden(actor, self._own(actor))
-        for name in sorted(own.keys() & {*_TERMS, "timezone"}):
+        for name in sorted(own.keys() & _TERMS):
             raise DeclarationError(
                 f"{chain.owner}: the step {actor!r} has {name}, which only a whole sequence can have. Move it there."
             )
@@ -195,5 +195,5 @@ def _merge(texts: Iterable[str]) -> str:
 
 
 def _dump(options: opts.Parsed) -> str:
-    stored = {name: value for name, value in options.items() if name not in ("only_if", "renamed_from", "timezone")}
+    stored = {name: value for name, value in options.items() if name not in ("only_if", "renamed_from")}
     return json.dumps(stored, sort_keys=True) if stored else ""

@@ -16,7 +16,7 @@ from ..declaring import directory
 from ..declaring.declarations import ActorLike, actor_name
 from ..declaring.options import Duration, ScheduleLike
 from ..errors import BackendError, ChainNotFound
-from ..rules import actions, cursors, grid
+from ..rules import actions, chains, cursors
 from ..rules.chain_records import WELL, Chain, Entry, Kind, Outcome
 from ..rules.records import Record
 from ..rules.terms import terms
@@ -137,11 +137,11 @@ class Control(Reports):
     ) -> ChainStatus:
         """Override a chain's schedule, through any deploy, until this is called with None or the override runs out.
 
-        A schedule that names no zone takes `timezone`, or else the zone of the chain's declared schedule.
+        A schedule that names no zone takes `timezone`, or else the declared schedule's, the chain's or the app's.
         """
         chain, text, who = names.whole(self.store, name).chain, None, _who(by)
         if schedule is not None:
-            text = str(as_schedule(schedule, timezone or grid.zone(chain.spec.schedule) or self.timezone))
+            text = str(as_schedule(schedule, timezone or chains.declared_zone(chain) or self.timezone))
             if not actions.has_future(chain, text, self.store.clock.now()):
                 raise ValueError(f"{text!r} leaves {chain.name!r} no occurrence to come. To stop a chain, pause it.")
         action = "reschedule" if text else "end override"
@@ -192,7 +192,7 @@ class Control(Reports):
         """Free an old name for something new. Code from before the rename then no longer finds its chains."""
         self.store.read(())
         if not directory.release(self.store, name):
-            raise ChainNotFound(f"{name!r} is not an old name of any actor or chain.")
+            raise ChainNotFound(f"{name!r} is not an old name, or workers with the old code ran in the last 15 s.")
 
     def drop_waiting(self, lease: str) -> int:
         """Delete the messages that wait for a lease, and give how many. Running ones and chains' passes go on."""

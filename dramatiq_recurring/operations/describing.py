@@ -109,7 +109,7 @@ class Reader:
         return ChainDetail(
             status,
             grid.cadence(status.schedule).schedule.explain(),
-            grid.zone(status.schedule),
+            grid.zone(status.schedule) or given.get("timezone"),
             tuple(islice((to_datetime(at) for at, _, cause in coming if cause is Cause.SCHEDULE), 5)),
             {name: options.written(name, value) for name, value in sorted(given.items())},
             {step.actor: to_timedelta(step.warn_after or step.allowance) for step in spec.steps},

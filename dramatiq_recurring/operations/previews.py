@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 from itertools import islice, takewhile
 
-from ..rules import grid
+from ..rules import chains
 from ..rules.chain_records import Cause, Outcome
 from ..schedules import After, Every, Schedule, as_schedule, at, parse_zone
 from ..status import BackfillPlan, ChainStatus
-from . import times, words
+from . import names, times, words
 from .control import Control
 from .times import Writer
 
@@ -23,7 +23,7 @@ def occurrences(schedule: Schedule, after: datetime) -> Iterator[datetime]:
 
 def typed_schedule(control: Control, chain: ChainStatus, text: str, zone: str | None) -> Schedule:
     """An override as an operator types it. In code a one-off needs an offset, but here it is read like any time."""
-    zone = zone or grid.zone(chain.override.declared if chain.override else chain.schedule) or control.timezone
+    zone = zone or chains.declared_zone(names.whole(control.store, chain.name).chain) or control.timezone
     if one_off := re.fullmatch(r"at +(\d{4}-\d\d-\d\d[T ][\d:]+)", text.strip(), re.IGNORECASE):
         return at(times.read("The time", one_off[1], parse_zone(zone), control.now))
     return as_schedule(text, zone)

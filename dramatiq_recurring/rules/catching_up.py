@@ -65,11 +65,12 @@ def _last_missed(chain: Chain, cursor: Cursor, attempt: Attempt, now: int) -> in
         return reached - allowed - 1
     if cursor.kind in ONE_OFFS and cursors.may_have_run(chain, first):
         return first
-    if cursor.kind is Kind.NEXT and limits.catch_up != "all":
-        # A pass that `next_in` asked for is missed once the schedule's next occurrence after it is due too.
-        return first if (cursors.following(cursors.begin(chain, attempt, now)) or NEVER) <= now else None
     points, keep = cursors.grid_of(cursor, limits), _KEPT[limits.catch_up]
-    if (replace(points, end=NEVER).after(first) or NEVER) > reached:
+    second = replace(points, end=NEVER).after(first)
+    if second is None and cursor.kind in (Kind.NEXT, Kind.OVERRIDE) and limits.catch_up != "all":
+        # The last pass that stands in for the schedule is missed once the schedule's next occurrence is due too.
+        return first if (cursors.following(cursors.begin(chain, attempt, now)) or NEVER) <= now else None
+    if (second or NEVER) > reached:
         return None
     last = points.latest(first, reached, keep)[0] - 1 if keep else reached
     return last if last >= first else None

@@ -47,6 +47,11 @@ def requested(chain: Chain) -> list[tuple[Cursor, Attempt]]:
     return [(each, attempt) for each in ours if (attempt := each.attempt or cursors.pending(chain, each, limits))]
 
 
+def declared_zone(chain: Chain) -> str:
+    """The zone of its declared schedule, or else its `timezone` option. Empty if it has neither."""
+    return grid.zone(chain.spec.schedule) or terms(chain).timezone
+
+
 def may_run(chain: Chain, cursor: Cursor) -> bool:
     pause, under_pause = chain.intent.pause, KINDS[cursor.kind].paused
     free = pause.text is None or under_pause is Paused.RUNS or (under_pause is Paused.OWN and cursor.id > pause.at)

@@ -69,7 +69,8 @@ def pending(chain: Chain, cursor: Cursor, limits: Terms) -> Attempt | None:
             return None
         return Attempt(cursor.id, occurrence, cursor.due, steps[0], cursor.jitter)
     while occurrence is not None and occurrence in chain.done:
-        occurrence = points.after(occurrence)
+        # A fixed delay has only its anchor, so the next is counted from the one that is done.
+        occurrence = (replace(points, anchor=occurrence + gap) if (gap := delay(cursor)) else points).after(occurrence)
     if occurrence is None or (cursor.kind in ONE_OFFS and any(each.has(occurrence) for each in chain.streaks)):
         return None
     late = jitter(chain, limits) if cursor.schedule else 0
@@ -133,7 +134,8 @@ def advance(chain: Chain, cursor: Cursor, through: int, late: int, now: int) -> 
     for other in of_kinds(chain, *kinds) if (kinds := KINDS[cursor.kind].stands_in_for) else ():
         limits = terms(chain)
         theirs = pending(chain, other, limits)
-        if cursor.kind is Kind.MOVED and other.kind is Kind.ONE_OFF:
+        if cursor.kind is Kind.MOVED and other.kind is Kind.ONE_OFF and other.id < cursor.id:
+            # This is the one-off that was moved, whether to an earlier time or a later one.
             chain = mark_done(chain, other.anchor, now)
         elif not (cursor.kind is Kind.NEXT and limits.catch_up == "all" and theirs and theirs.due <= cursor.id):
             # With `catch_up="all"`, occurrences that were overdue before `next_in` was called still run.

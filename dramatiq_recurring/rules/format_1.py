@@ -248,9 +248,11 @@ def _with_progress(chain: Chain, old: Json, override: Json | None) -> Chain:
         # Format 1 knew only the first occurrence that still lacks a success. Those before it are taken to have had one.
         late = jitter(chain, terms(chain))
         start, end = min(chain.created - late, chain.previous), min(chain.previous + 1, owed - late)
-        # The declared schedule has had no pass since a recurring override took its place.
+        # The declared schedule had its passes until a recurring override took its place, and the override from then on.
         until = min(end, override["at"] - late) if override and ours.kind is Kind.OVERRIDE else end
-        streaks = [grid.Grid(c.schedule, c.anchor, start, until if c is declared else end) for c in recurring]
+        streaks = [
+            grid.Grid(c.schedule, c.anchor, *(start, until) if c is declared else (until, end)) for c in recurring
+        ]
         if chain.previous < end and not any(each.has(chain.previous) for each in streaks):
             # The latest pass was for a schedule that has been replaced since.
             streaks.append(grid.Grid("", chain.previous, chain.previous, end))

@@ -26,6 +26,8 @@ class Terms(Frozen, frozen=True, forbid_unknown_fields=False):
     #: Whether the chain is created paused.
     paused: bool = False
     enabled: bool = True
+    #: The zone of an override that names none, if the declared schedule has none either.
+    timezone: str = ""
 
 
 def layered(own: str, inherited: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from dramatiq_recurring import ChainNotFound, at
+from dramatiq_recurring.operations import previews
 from dramatiq_recurring.rules import health
 from dramatiq_recurring.rules.records import Hold
 from dramatiq_recurring.rules.units import SECOND, from_datetime
@@ -210,3 +211,31 @@ def test_moving_the_next_run_leaves_past_nights_to_be_run_again(quick_world):
     quick_world.control.backfill("job", night(-2), quick_world.start)
     quick_world.advance("1m")
     assert job.ran == [night(-3), night(-2), night(-1)]
+
+
+def test_an_override_that_runs_out_in_an_outage_leaves_one_pass_to_catch_up(quick_world):
+    world, job = quick_world, Job(quick_world).boot()
+    world.advance("3h")
+    world.control.reschedule("job", "DTSTART:20270104T050000Z RRULE:FREQ=DAILY;COUNT=2")
+    world.stop(job.worker)
+    world.advance("5d")
+    job = Job(world).boot()
+    world.advance("1m")
+    assert job.ran == [night(5)] and not world.status("job").problems
+
+
+def test_a_move_does_not_stand_in_for_a_later_time_that_the_app_gives_afterwards(quick_world):
+    world, job = quick_world, Job(quick_world, None).boot()
+    job.recurring.schedule("job", night(0), key=1)
+    world.control.reschedule("job:1", night(1))
+    job.recurring.schedule("job", night(3), key=1)
+    world.advance("5d")
+    assert job.ran == [night(1), night(3)]
+
+
+@pytest.mark.parametrize("key", [None, 1])
+def test_an_override_takes_the_chains_timezone_though_its_schedule_has_none(quick_world, key):
+    job, name = Job(quick_world, "every 24h", timezone="Asia/Tokyo").boot(), "job:1" if key else "job"
+    job.recurring.schedule("job", "every 24h", key=1)
+    typed = previews.typed_schedule(quick_world.control, quick_world.status(name), "0 9 * * *", None)
+    assert quick_world.control.reschedule(name, "0 9 * * *").schedule == str(typed) == "0 9 * * * Asia/Tokyo"

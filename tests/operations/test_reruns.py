@@ -257,3 +257,18 @@ def test_rerunning_a_failed_trigger_mends_a_chain_that_has_had_no_scheduled_pass
     world.control.trigger("job", at=job.broken.pop())
     world.advance("1m")
     assert not world.status("job").failing
+
+
+@pytest.mark.parametrize("override", [False, True])
+def test_a_fixed_delay_goes_on_after_a_rerun_has_taken_the_place_of_its_next_pass(quick_world, override):
+    world, job = quick_world, Job(quick_world, "0 20 * * *" if override else "after 1h").boot()
+    world.control.reschedule("job", "after 1h" if override else None)
+    world.advance("10m")
+    due = world.status("job").next_at
+    world.control.pause("job")
+    world.advance("1h")
+    world.control.trigger("job", at=due)
+    world.advance("1m")
+    world.control.resume("job")
+    world.advance("2h")
+    assert job.ran[1:] == [due + timedelta(hours=hours) for hours in range(3)]

@@ -85,7 +85,8 @@ def test_a_one_off_repeats_no_night_that_version_1_ran_before_its_schedule_chang
     assert job.ran == [] and world.status("job").state == "ended"
 
 
-def test_a_one_off_runs_a_night_that_an_override_of_version_1_had_displaced(quick_world):
+@pytest.mark.parametrize("hours", [50, 27], ids=["displaced by it", "its own, before it began"])
+def test_a_one_off_runs_a_time_that_had_no_pass_under_an_override_of_version_1(quick_world, hours):
     world, record = quick_world, json.loads(ONE_OFFS.read_text())["override"]
     # The override has since had its first pass, at 03:00.
     chain, run = record["chain"], record["chain"]["run"]
@@ -93,7 +94,7 @@ def test_a_one_off_runs_a_night_that_an_override_of_version_1_had_displaced(quic
     run["occurrence"] = run["due"] = run["occurrence"] + DAY
     world.advance("53h8m")
     world.backend.commit("v", [[Write("chain:job", "", json.dumps(record), "declared:job", 0)]])
-    job = Job(world, displaced := START + timedelta(days=2, hours=2)).boot()
+    job = Job(world, unrun := START + timedelta(hours=hours)).boot()
     world.control.reschedule("job", None)
     world.advance("12h")
-    assert job.ran == [displaced]
+    assert job.ran == [unrun]
