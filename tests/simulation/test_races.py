@@ -171,3 +171,26 @@ def test_a_line_fills_every_slot_of_its_limit_at_once():
         world.recover()
         first, second = [body.started for body in world.model.bodies if body.step == "call"][2:4]
         assert second - first < SECOND // 2
+
+
+@seeds
+@pytest.mark.parametrize("seconds", [1.5, 8], ids=["ends before a renewal", "is renewed"])
+@pytest.mark.parametrize("away", [3, 20], ids=["put back meanwhile", "put back afterwards"])
+def test_a_rollback_that_erases_a_running_message_from_its_line_leaves_it_alone(seed, seconds, away):
+    release = apps.Release({"job": apps.Job(seconds)}, {"job": apps.Chain("every 24h", lease=120)})
+    with World(seed, apps.App([release]), size=2) as world:
+        world.shortest, world.blocking, world.saving = 1, 0, 0
+        storer, runner = world.workers
+        world.run(12)
+        world.take_snapshot()
+        world.send("job", worker=runner)
+        world.run(0.2)
+        world.send("job", worker=storer)
+        world.run(seconds - 0.3)
+        storer.freeze(away)
+        world.run(0.3)
+        body = world.model.bodies[-1]
+        assert body.host is runner and body.slots[-1].startswith("waiting:")
+        world.restart_backend(0.5, roll_back=True)
+        world.run(10)
+        assert body.recorded and not body.interrupted

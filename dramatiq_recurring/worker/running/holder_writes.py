@@ -27,6 +27,14 @@ def _reasserted(local: ClaimedPass, records: list[Record]) -> list[Record]:
     return records
 
 
+def _still_held(local: ClaimedPass, records: list[Record]) -> bool:
+    """Whether the pass has all its leases. If a rollback has erased its message's record, nobody has taken that."""
+    return all(
+        leases.holds(record, local.token) or (ours.waiting is not None and not lines.same_message(record, ours))
+        for record, ours in zip(records, local.records, strict=True)
+    )
+
+
 class Renew(Edit):
     """Extends the leases, carries progress, and saves `state` if it is given."""
 
@@ -44,8 +52,7 @@ class Renew(Edit):
         # Past the time that it trusts, another pass may have come and gone before the record was lost.
         if local.interrupt is not LeaseLost and context.clock.latest() < leases.trusted_until(local.hold):
             records = _reasserted(local, records)
-        ours = [leases.holds(record, local.records[0].token) for record in records]
-        self.held = all(ours)
+        self.held = _still_held(local, records)
         chain = records[0].chain
         if self.held and self._state is not None and chain is not None:
             step_state = replace(chain.marks.get(local.queued.actor, chains.NO_STATE), state=self._state)
@@ -55,9 +62,9 @@ class Renew(Edit):
         # Even a pass that has lost one lease keeps the others, for as long as its body runs.
         return [
             replace(record, hold=leases.extend(local.annotated(record.hold), local.term, now, context.store.presence))
-            if mine and record.hold
+            if record.hold and leases.holds(record, local.token)
             else record
-            for record, mine in zip(records, ours, strict=True)
+            for record in records
         ]
 
     def confirm(self) -> bool:
@@ -65,7 +72,10 @@ class Renew(Edit):
         hold = self.seen[0].record.hold if self.seen and self.held and self.unreadable is None else None
         if self.seen is None or hold is None:
             return False
-        self._local.records, self._local.hold = tuple(snapshot.record for snapshot in self.seen), hold
+        local, stored = self._local, [snapshot.record for snapshot in self.seen]
+        # The copy of an erased message is kept, since the worker that stored the message may yet put it back.
+        copies = [new if new.token == local.token else old for new, old in zip(stored, local.records, strict=True)]
+        local.records, local.hold = tuple(copies), hold
         return True
 
     def after_write(self) -> None:
@@ -119,11 +129,11 @@ class Finish(Edit):
         if local.interrupt is not LeaseLost and not removed:
             records = _reasserted(local, records)
         own, token = records[0], local.records[0].token
+        if ending is not None and not _still_held(local, records):
+            ending = replace(ending, outcome=Outcome.LOST)
         for position in range(1, len(records)):
             if leases.holds(records[position], token):
                 records[position] = replace(records[position], hold=None)
-            elif ending is not None:
-                ending = replace(ending, outcome=Outcome.LOST)
         if own.hold is not None and leases.holds(own, token):
             chain, self._freed = own.chain, True
             if ending is not None and chain is not None:
