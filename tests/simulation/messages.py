@@ -56,6 +56,12 @@ class Messages:
             or any(trouble.end >= at for host, at in twice for trouble in host.troubles + excuses.outages)
         )
 
+    def may_be_doubled(self, earlier):
+        """It raised and its retry was sent, but its process or connection died before it could leave its line."""
+        from_line = any(slot.startswith("waiting:") for slot in earlier.slots)
+        raised = earlier.ended is not None and not earlier.succeeded
+        return from_line and raised and self._excuses.may_be_lost(earlier.claim)
+
     def may_be_dead_lettered(self, message_id):
         return sum(claim[0] == message_id for claim in self._claims) > MOST_LOSSES
 

@@ -134,9 +134,8 @@ class Model:
         if body.cause == "schedule" and body.step == body.chain:
             reruns = [each for cause in ("trigger", "backfill") for each in self.attempts[*body.slot[:3], cause]]
             standing += [each.name for each in reruns if each.recorded and not self._may_repeat(each)]
-        self.require(
-            len(standing) < self._asked(body.slot), f"repeat: {body.name} began after {standing} had succeeded"
-        )
+        copies = self._asked(body.slot) + sum(map(self.messages.may_be_doubled, self.attempts[body.slot]))
+        self.require(len(standing) < copies, f"repeat: {body.name} began after {standing} had succeeded")
 
     def _may_repeat(self, earlier):
         if earlier.cause == "message":
