@@ -22,6 +22,8 @@ from .worker import Interrupter, Worker
 SIZE = 3
 #: Seconds for a lease to expire, an old release's manifest to lapse, and the slowest chain to run twice.
 RECOVERY = 210
+#: Without the hand-off, a successor that is lost time after time is sent again only after up to this many seconds.
+LONGEST_RESEND = 300
 
 
 class World:
@@ -37,6 +39,8 @@ class World:
         self.blocking, self.saving, self.shortest = 0.3, 0.5, 0
         #: The chance that the broker loses, repeats or delays a successor.
         self.mischief = {}
+        #: When a successor that was lost will have been sent again, if there is no hand-off.
+        self._resent_by = 0
         #: The actor of each message that has been sent and has not succeeded, by its id.
         self.unfinished = {}
         self.down_until = self.clock_step = 0
@@ -144,9 +148,15 @@ class World:
     def send_successor(self, message, after):
         random = self.timeline.random
         lost, repeated, late = (random.random() < self.mischief.get(kind, 0) for kind in ("lose", "repeat", "delay"))
+        if lost:
+            self.lose_successor(after)
         for _ in range(0 if lost else 3 if repeated else 1):
             delay = random.uniform(0, 30 if late else 0.02) + (0 if self.app.handoff else after)
             self.timeline.spawn(Host(), partial(self._successor_arrives, message), after=delay)
+
+    def lose_successor(self, due_in=0):
+        if not self.app.handoff:
+            self._resent_by = max(self._resent_by, self.later(due_in + LONGEST_RESEND))
 
     def send(self, actor, shop=0, worker=None):
         number, job = next(self._numbers), self.release.jobs.get(actor)
@@ -170,6 +180,8 @@ class World:
 
     def _successor_arrives(self, message):
         worker = self.timeline.random.choice(self.workers)
+        if not worker.alive:
+            self.lose_successor()
         self.timeline.spawn(worker, partial(worker.receive_successor, message))
 
     # The end
@@ -186,13 +198,14 @@ class World:
         quiet_at = max(self.down_until, *(worker.frozen_until for worker in self._everyone), self.timeline.now)
         self.run((quiet_at - self.timeline.now) / SECOND + 5)
         self.recovering, since = True, self.timeline.now
-        for elapsed in range(RECOVERY):
+        patience = RECOVERY + max(self._resent_by - since, 0) // SECOND
+        for elapsed in range(patience):
             for name in self.app.chains if self.operator.paused and not elapsed % 30 else ():
                 self.operator.resume(name)
             self.run(1)
             if not (owed := self._owed(since)):
                 return
-        raise Violation(f"{owed}, {RECOVERY} s after the last fault")
+        raise Violation(f"{owed}, {patience} s after the last fault")
 
     def _excused(self, message_id):
         messages = self.model.messages
