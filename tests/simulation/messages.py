@@ -18,6 +18,8 @@ class Messages:
         self._given_back, self._begun, self._claims = set(), set(), set()
         #: For each message's id: the actor and shop, if it needs only that shop's lease, and its number.
         self._sent = {}
+        #: For each record that is taken: when it was asked for, by the first of the workers that have had it in a row.
+        self._taken = {}
 
     def sent(self, message_id, line):
         self._sent[message_id] = line, len(self._sent)
@@ -25,8 +27,12 @@ class Messages:
     def given_back(self, host, message_id):
         self._given_back.add((host, message_id))
 
-    def written(self, host, write):
+    def written(self, host, asked_at, write):
         record = json.loads(write.data or "{}")
+        if "hold" in record:
+            self._taken.setdefault(write.key, asked_at)
+        else:
+            self._taken.pop(write.key, None)
         if (waiting := record.get("waiting")) and not write.expect:
             self._stored[waiting["message_id"]].append((host, self._timeline.now, waiting["id"]))
         elif waiting and "hold" in record:
@@ -37,8 +43,10 @@ class Messages:
         line, number = self._sent[body.occurrence]
         if line is None or not self._stored[body.occurrence] or self._excuses.doubts:
             return
+        # A dead worker's message is first again, even if an earlier one has joined the line since it was taken.
+        taken = min(body.claim.asked, self._taken.get(body.slots[-1], body.claim.asked))
         for other, (its_line, its_number) in self._sent.items():
-            waits = other not in self._begun and any(at < body.claim.asked - SECOND for _, at, _ in self._stored[other])
+            waits = other not in self._begun and any(at < taken - SECOND for _, at, _ in self._stored[other])
             overtaken = waits and its_line == line and its_number < number
             self._require(not overtaken, f"order: {body.occurrence} began before {other}")
 

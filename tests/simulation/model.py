@@ -195,7 +195,7 @@ class Model:
     def written(self, host, asked_at, write):
         """Take note of a write that the backend has just accepted."""
         if write.key.startswith("waiting:"):
-            self.messages.written(host, write)
+            self.messages.written(host, asked_at, write)
         if not write.key.startswith(("chain:", "lease:")):
             return
         self.last_written[host.name, write.key] = self._timeline.now
