@@ -20,6 +20,8 @@ class Messages:
         self._sent = {}
         #: For each record that is taken: when it was asked for, by the first of the workers that have had it in a row.
         self._taken = {}
+        #: When each record was first sent. A write that timed out can land after its next try.
+        self._first_sent = {}
 
     def sent(self, message_id, line):
         self._sent[message_id] = line, len(self._sent)
@@ -35,6 +37,7 @@ class Messages:
             self._taken.pop(write.key, None)
         if (waiting := record.get("waiting")) and not write.expect:
             self._stored[waiting["message_id"]].append((host, self._timeline.now, waiting["id"]))
+            self._first_sent[waiting["id"]] = min(asked_at, self._first_sent.get(waiting["id"], asked_at))
         elif waiting and "hold" in record:
             self._claims.add((waiting["message_id"], record["hold"]["worker"], record["hold"]["ticket"]))
 
@@ -56,7 +59,8 @@ class Messages:
         stored = self._stored[message_id]
         if not stored:
             return False
-        twice = [(host, at) for n, (host, at, key) in enumerate(stored) if key in [each[2] for each in stored[n + 1 :]]]
+        keys = [key for _, _, key in stored]
+        twice = [(host, self._first_sent[key]) for host, _, key in stored if keys.count(key) > 1]
         return (
             excuses.may_be_lost(earlier.claim)
             or any(rollback.at >= earlier.claim.at for rollback in excuses.rollbacks)
