@@ -77,14 +77,13 @@ def restore(stored: Record, known: Record, now: int, *, declared: bool) -> Recor
         return _revived(known, now) if chain is None and in_use and later(known, stored) else stored
     if chain is None:
         return _revived(replace(known, chain=_with_state(ours, None)), now) if declared else stored
-    seen_at = max(known.revision, known.token, ours.since)
-    if not declared and chain.created > seen_at and not (stored.token and later(known, stored)):
+    if not declared and chain.created > _seen_at(known, ours) and not (stored.token and later(known, stored)):
         # It may have been removed and made anew since this copy was seen.
         return stored
     if later(known, stored):
         record = replace(known, chain=_with_state(ours, chain))
-        return _revived(_merged(record, _with_requests(record, chain, seen_at), chain.intent, now), now)
-    merged = _merged(stored, chain, ours.intent, now)
+        return _revived(_merged(record, _with_requests(record, chain), chain.intent, now), now)
+    merged = _merged(stored, _with_requests(stored, ours), ours.intent, now)
     return stored if merged.chain is chain else _revived(merged, now)
 
 
@@ -122,16 +121,22 @@ def _merged(record: Record, chain: Chain, other: Intent, now: int) -> Record:
     return replace(record, chain=chain)
 
 
-def _with_requests(record: Record, stored: Chain, seen_at: int) -> Chain:
-    """The record's chain, with the requests that were made or cancelled after the rollback, on the `stored` copy."""
+def _seen_at(record: Record, chain: Chain) -> int:
+    """A time at which this copy was current. It can know of no request that was made later."""
+    return max(record.revision, record.token, chain.since, chain.last_gone)
+
+
+def _with_requests(record: Record, other: Chain) -> Chain:
+    """The record's chain, with the requests that were made or cancelled after a rollback, on the `other` copy."""
     chain = record.chain
     assert chain is not None
-    for cursor in stored.cursors:
+    seen_at = _seen_at(record, chain)
+    for cursor in other.cursors:
         if KINDS[cursor.kind].cause is Cause.SCHEDULE:
             continue
         if (ours := cursors.find(chain, cursor.id)) is None and cursor.id > seen_at:
             chain = cursors.put(chain, cursor)
-        elif ours is not None and cursor.closed:
+        elif ours is not None and cursor.closed and not ours.closed:
             chain = cursors.close(chain, ours, chains.held(record))
     return chain
 

@@ -194,3 +194,22 @@ def test_a_rollback_that_erases_a_running_message_from_its_line_leaves_it_alone(
         world.restart_backend(0.5, roll_back=True)
         world.run(10)
         assert body.recorded and not body.interrupted
+
+
+@seeds
+def test_a_trigger_is_put_back_onto_a_copy_that_has_come_further(seed):
+    with World(seed, apps.alone(0.1, "every 4s"), size=1) as world:
+        world.run(1)
+        world.take_snapshot()
+        world.run(9)
+        # Only a frozen worker knows how far the chain has come, so the trigger is written on an older copy.
+        world.workers[0].freeze(8)
+        world.restart_backend(0.5, roll_back=True)
+        world.workers.append(witness := world.boot())
+        world.run(4)
+        world.operator.trigger("job")
+        world.run(2)
+        world.restart_backend(2, roll_back=True)
+        witness.freeze(3)
+        world.run(30)
+        assert [body.cause for body in world.model.bodies].count("trigger") == 1
