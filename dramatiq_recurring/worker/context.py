@@ -15,6 +15,7 @@ from ..errors import BackendError
 from ..rules import chains
 from ..rules.format_1 import HELD
 from ..rules.leases import FLOOR_KEY, Need
+from ..rules.records import BLANK, chain_key
 from .loops import Outage, logger
 
 
@@ -74,9 +75,15 @@ class Context:
         with self._connecting:
             if self.floor is None:
                 found = self.store.read([FLOOR_KEY])
-                directory.enter(self.store, self.plan)
+                self.enter(self.plan)
                 self.keep_presence()
                 self.floor = found[FLOOR_KEY].record.token if FLOOR_KEY in found else 0
+
+    def enter(self, plan: Plan) -> None:
+        """Enter the plan's names, and from now on keep a copy of each of its chains, to put back after a rollback."""
+        directory.enter(self.store, plan)
+        for identity in self.store.names.declared if self.enabled else ():
+            self.store.watched.setdefault(chain_key(identity), BLANK)
 
     def keep_presence(self) -> None:
         """Leases are safe without it, if slower to recover, so its failure holds nothing up."""

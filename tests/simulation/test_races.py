@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from dramatiq_recurring.worker.chains.reviver import Reviver
+
 from . import apps
 from .timeline import SECOND
 from .world import World
@@ -213,3 +215,21 @@ def test_a_trigger_is_put_back_onto_a_copy_that_has_come_further(seed):
         witness.freeze(3)
         world.run(30)
         assert [body.cause for body in world.model.bodies].count("trigger") == 1
+
+
+@seeds
+def test_a_worker_puts_back_a_chain_that_it_saw_before_it_had_announced_itself(seed, monkeypatch):
+    with World(seed, apps.alone(0.1, "every 24h", lease=120), size=1) as world:
+        world.saving = 1
+        world.run(2)
+        with monkeypatch.context() as patch:
+            # Its reviver is still resting after an outage, and its threads are not.
+            patch.setattr(Reviver, "step", lambda reviver: SECOND)
+            world.replace(0, crash=True)
+            world.run(0.1)
+            world.send("job")
+            world.run(0.5)
+            world.restart_backend(0.5, roll_back=True)
+            world.run(3)
+        world.run(130)
+        assert [body.cause for body in world.model.bodies].count("schedule") == 1

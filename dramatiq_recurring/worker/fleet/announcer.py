@@ -10,7 +10,6 @@ from ... import telemetry
 from ...backends.findings import known_findings, read_manifests
 from ...backends.store import BATCH, Apply, Edit, Store
 from ...backends.writes import ATTENDED, PAUSES, PROCESSES, partition
-from ...declaring import directory
 from ...declaring.catalog import Plan
 from ...errors import BackendError
 from ...rules import changes, fleet, format_1, leases, records
@@ -134,7 +133,7 @@ class Announcer:
 
     def _adopt(self, plan: Plan) -> None:
         store = self._store
-        directory.enter(store, plan)
+        self._context.enter(plan)
         if store.fleet.record.v != FORMAT_VERSION:
             store.update([Apply(key, lambda record, now: BLANK) for key in format_1.OBSOLETE_KEYS])
         names, declared = store.names, plan.declared_steps()
@@ -152,8 +151,6 @@ class Announcer:
             records.digest(plan.listings),
         )
         self._digest = records.digest(self._manifest)
-        for identity in names.declared:
-            store.watched.setdefault(chain_key(identity), BLANK)
         for name in plan.specs.keys() - names.declared.values():
             logger.error(
                 "The chain %r doesn't run, since that is an old name of %r. Release it.", name, names.chain(name)
