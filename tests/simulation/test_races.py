@@ -233,3 +233,31 @@ def test_a_worker_puts_back_a_chain_that_it_saw_before_it_had_announced_itself(s
             world.run(3)
         world.run(130)
         assert [body.cause for body in world.model.bodies].count("schedule") == 1
+
+
+@seeds
+@pytest.mark.parametrize("then", ["push", "pull"], ids=["the line it moved to", "the line it left"])
+@pytest.mark.parametrize("stored", [False, True], ids=["before it was stored", "before it was moved"])
+def test_a_rollback_under_a_message_that_has_changed_lines_leaves_both_lines_right(seed, stored, then):
+    api, shop = {"concurrency": 1, "concurrency_key": "api"}, {"singleton": "shop:{shop}"}
+    jobs = {"push": apps.Job(50, **shop, **api), "pull": apps.Job(6, **api), "sync": apps.Job(2, **shop)}
+    with World(seed, apps.App([apps.Release(jobs, {})])) as world:
+        world.shortest, world.blocking, world.saving = 1, 0, 0
+        world.run(12)
+        world.take_snapshot()
+        world.send("pull")
+        world.run(0.2)
+        world.send("push")
+        world.run(1)
+        if stored:
+            world.take_snapshot()
+        world.send("sync")
+        world.run(6)
+        [(line, *_)] = world.backend.scan("line:")
+        assert world.model.bodies[-1].step == "push" and "shop" in line
+        world.restart_backend(0.5, roll_back=True)
+        world.run(6 if then == "push" else 120)
+        world.send(then)
+        world.recover()
+        world.run(120)
+        assert not world.unfinished and not [*world.backend.scan("line:"), *world.backend.scan("waiting:")]

@@ -597,6 +597,26 @@ def test_a_corrupt_message_in_a_limits_line_holds_up_no_keys_line(quick_world):
     assert shop.ran == [("acme", 2)]
 
 
+def test_a_line_whose_messages_were_deleted_by_hand_holds_up_no_other_actor(quick_world):
+    world, shop = quick_world, Shop(quick_world, sync=BY_KEY, refund=BY_KEY)
+
+    def send():
+        shop.sync.send("acme", 1)
+        world.advance("1s")
+        [(key, version, _)] = world.backend.scan("waiting:")
+        assert world.backend.commit("damaged", [[Write(key, version, None)]])[1] == [True]
+        shop.refund.send("acme", 2)
+
+    shop.while_held(shop.sync, "acme", send)
+    assert shop.ran == [("acme", 2)]
+
+
+def test_a_keyed_limit_is_shown_as_declared_beside_a_plain_lease(quick_world):
+    shop = Shop(quick_world, refund={"singleton": "ledger", "concurrency": 4, "concurrency_key": "bank:{key}"})
+    seen = shop.while_held(shop.refund, "acme", lambda: None)
+    assert {name: lease.limit for name, lease in seen.items()} == {"group:ledger": 1, "limit:key:bank:{acme}": 4}
+
+
 @pytest.mark.parametrize("why", ["routed", "cap"])
 def test_check_stops_saying_that_lines_are_off(quick_world, monkeypatch, why):
     world, shop = quick_world, Shop(quick_world, sync=BY_KEY)

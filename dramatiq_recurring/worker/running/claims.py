@@ -144,7 +144,7 @@ class Claim(Edit):
             claims.cause(records[0].chain, run),
             run.tries + 1 if run else 1,
             local.policy.make_up,
-            limit=self.needs[-1].limit if self.needs else 1,
+            limit=max([need.limit for need in self.needs], default=1),
             cursor=run.cursor if run else 0,
             message=self.message_id,
             line=self.line,

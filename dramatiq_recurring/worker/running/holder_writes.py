@@ -23,7 +23,8 @@ def _reasserted(local: ClaimedPass, records: list[Record]) -> list[Record]:
         ours = local.records[position]
         # A message that has left its line can't be put back without the line's own record.
         if record.token < ours.token and (ours.waiting is None or lines.same_message(record, ours)):
-            records[position] = ours
+            # Only the claim is put back. A message stays in the line that counts it, even if it had moved on since.
+            records[position] = replace(ours, waiting=record.waiting)
     return records
 
 
