@@ -69,7 +69,8 @@ def _last_missed(chain: Chain, cursor: Cursor, attempt: Attempt, now: int) -> in
     second = replace(points, end=NEVER).after(first)
     if second is None and cursor.kind in (Kind.NEXT, Kind.OVERRIDE) and limits.catch_up != "all":
         # The last pass that stands in for the schedule is missed once the schedule's next occurrence is due too.
-        return first if (cursors.following(cursors.begin(chain, attempt, now)) or NEVER) <= now else None
+        following = cursors.coming(cursors.begin(chain, attempt, now), limits)
+        return first if following and following.due <= now else None
     if (second or NEVER) > reached:
         return None
     last = points.latest(first, reached, keep)[0] - 1 if keep else reached

@@ -102,8 +102,8 @@ def _open(before: Chain, chain: Chain, kinds: tuple[Kind, Kind], schedule: str, 
     id = cursors.fresh_id(chain, now)
     if (once := grid.cadence(schedule).once) is None:
         return cursors.put(chain, _placed(before, chain, Cursor(id, kinds[0], 0, schedule), old, now))
-    spent = now - once > cursors.ONE_OFF_GRACE
-    return cursors.put(chain, Cursor(id, kinds[1], once if spent else once - 1, schedule, once))
+    cursor = cursors.one_off(chain, id, kinds[1], schedule, once)
+    return cursors.put(chain, replace(cursor, through=once) if now - once > cursors.ONE_OFF_GRACE else cursor)
 
 
 def _placed(before: Chain, chain: Chain, cursor: Cursor, old: Cursor | None, now: int) -> Cursor:

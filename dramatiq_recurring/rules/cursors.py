@@ -35,6 +35,11 @@ def fresh_id(chain: Chain, now: int) -> int:
     return max(now - 1, intent.pause.at, intent.override.at, chain.last_gone, *[each.id for each in chain.cursors]) + 1
 
 
+def one_off(chain: Chain, id: int, kind: Kind, schedule: str, once: int) -> Cursor:
+    moves = grid.cadence(chain.spec.schedule).once if kind is Kind.MOVED else None
+    return Cursor(id, kind, once - 1, schedule, once, moves=moves)
+
+
 def put(chain: Chain, cursor: Cursor) -> Chain:
     """Store a new or changed cursor. A closed one goes once its run is over, unless it is the last backfill."""
     if len(chain.cursors) == 1 and chain.cursors[0].id == cursor.id:
@@ -134,7 +139,7 @@ def advance(chain: Chain, cursor: Cursor, through: int, late: int, now: int) -> 
     for other in of_kinds(chain, *kinds) if (kinds := KINDS[cursor.kind].stands_in_for) else ():
         limits = terms(chain)
         theirs = pending(chain, other, limits)
-        if cursor.kind is Kind.MOVED and other.kind is Kind.ONE_OFF and other.id < cursor.id:
+        if other.kind is Kind.ONE_OFF and other.anchor == cursor.moves:
             # This is the one-off that was moved, whether to an earlier time or a later one.
             chain = mark_done(chain, other.anchor, now)
         elif not (cursor.kind is Kind.NEXT and limits.catch_up == "all" and theirs and theirs.due <= cursor.id):

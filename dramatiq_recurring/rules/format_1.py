@@ -185,7 +185,7 @@ def _of_schedule(chain: Chain, old: Json, override: Json | None, late: int, begu
 def _timetable(chain: Chain, kinds: tuple[Kind, Kind], schedule: str, anchor: int) -> Cursor:
     steady = grid.cadence(schedule)
     if steady.once is not None:
-        return Cursor(chain.since, kinds[1], steady.once - 1, schedule, steady.once)
+        return cursors.one_off(chain, chain.since, kinds[1], schedule, steady.once)
     return Cursor(chain.since, kinds[0], 0, schedule, anchor if steady.interval else 0)
 
 

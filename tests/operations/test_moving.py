@@ -233,6 +233,30 @@ def test_a_move_does_not_stand_in_for_a_later_time_that_the_app_gives_afterwards
     assert job.ran == [night(1), night(3)]
 
 
+def test_a_move_still_stands_in_for_its_one_off_after_a_deploy_is_rolled_back(quick_world):
+    world, job = quick_world, Job(quick_world, night(3)).boot()
+    world.advance("1m")
+    world.control.reschedule("job", night(1))
+    for when in (night(4), night(3)):
+        world.stop(job.worker)
+        job = Job(world, when).boot()
+        world.advance("5m")
+    world.advance("6d")
+    assert job.ran == [night(1)]
+
+
+def test_an_overrides_last_pass_is_caught_up_if_the_chain_ends_before_another(quick_world):
+    world, ends_at = quick_world, night(1) + timedelta(hours=12)
+    job = Job(world, ends_at=ends_at).boot()
+    world.advance("3h")
+    world.control.reschedule("job", "DTSTART:20270104T050000Z RRULE:FREQ=DAILY;COUNT=2")
+    world.stop(job.worker)
+    world.advance("5d")
+    job = Job(world, ends_at=ends_at).boot()
+    world.advance("1m")
+    assert job.ran == [night(1) + timedelta(hours=3)] and not world.status("job").problems
+
+
 @pytest.mark.parametrize("key", [None, 1])
 def test_an_override_takes_the_chains_timezone_though_its_schedule_has_none(quick_world, key):
     job, name = Job(quick_world, "every 24h", timezone="Asia/Tokyo").boot(), "job:1" if key else "job"
