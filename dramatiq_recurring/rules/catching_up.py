@@ -69,7 +69,9 @@ def _last_missed(chain: Chain, cursor: Cursor, attempt: Attempt, now: int) -> in
     second = replace(points, end=NEVER).after(first)
     if second is None and cursor.kind in (Kind.NEXT, Kind.OVERRIDE) and limits.catch_up != "all":
         # The last pass that stands in for the schedule is missed once the schedule's next occurrence is due too.
-        following = cursors.coming(cursors.begin(chain, attempt, now), limits)
+        # With `catch_up="once"` that one runs in its place, so it has to be within `ends_at`.
+        bounds = limits if keep else replace(limits, ends_at=NEVER)
+        following = cursors.coming(cursors.begin(chain, attempt, now), bounds)
         return first if following and following.due <= now else None
     if (second or NEVER) > reached:
         return None

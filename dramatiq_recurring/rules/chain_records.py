@@ -168,7 +168,7 @@ class Cursor(Frozen, frozen=True):
     attempt: Attempt | None = None
     #: It starts no further run.
     closed: bool = False
-    #: For a move, the time of the declared one-off that it moves, if there was one.
+    #: For a move, the time of the declared one-off that it takes to another time.
     moves: int | None = None
     # The fields below are for triggers, reruns and backfills. Other cursors take bounds and jitter from the terms.
     until: int = NEVER

@@ -36,8 +36,8 @@ def fresh_id(chain: Chain, now: int) -> int:
 
 
 def one_off(chain: Chain, id: int, kind: Kind, schedule: str, once: int) -> Cursor:
-    moves = grid.cadence(chain.spec.schedule).once if kind is Kind.MOVED else None
-    return Cursor(id, kind, once - 1, schedule, once, moves=moves)
+    declared = grid.cadence(chain.spec.schedule).once
+    return Cursor(id, kind, once - 1, schedule, once, moves=None if declared == once else declared)
 
 
 def put(chain: Chain, cursor: Cursor) -> Chain:
@@ -136,13 +136,12 @@ def take_back(chain: Chain, id: int) -> Chain:
 def advance(chain: Chain, cursor: Cursor, through: int, late: int, now: int) -> Chain:
     """Move a cursor of the schedule on, and those that it stands in for to the same time. `late` is its jitter."""
     chain = put(chain, replace(cursor, through=through))
+    if cursor.moves is not None:
+        chain = mark_done(chain, cursor.moves, now)
     for other in of_kinds(chain, *kinds) if (kinds := KINDS[cursor.kind].stands_in_for) else ():
         limits = terms(chain)
         theirs = pending(chain, other, limits)
-        if other.kind is Kind.ONE_OFF and other.anchor == cursor.moves:
-            # This is the one-off that was moved, whether to an earlier time or a later one.
-            chain = mark_done(chain, other.anchor, now)
-        elif not (cursor.kind is Kind.NEXT and limits.catch_up == "all" and theirs and theirs.due <= cursor.id):
+        if not (cursor.kind is Kind.NEXT and limits.catch_up == "all" and theirs and theirs.due <= cursor.id):
             # With `catch_up="all"`, occurrences that were overdue before `next_in` was called still run.
             chain = put(chain, replace(other, through=max(other.through, through + late - jitter(chain, limits))))
     return count_delay_from(chain, now)

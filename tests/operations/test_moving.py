@@ -233,28 +233,32 @@ def test_a_move_does_not_stand_in_for_a_later_time_that_the_app_gives_afterwards
     assert job.ran == [night(1), night(3)]
 
 
-def test_a_move_still_stands_in_for_its_one_off_after_a_deploy_is_rolled_back(quick_world):
-    world, job = quick_world, Job(quick_world, night(3)).boot()
+@pytest.mark.parametrize("declared", [0, 3], ids=["postponed", "brought forward"])
+@pytest.mark.parametrize("lasts", ["5m", "2d"], ids=["before its pass", "after its pass"])
+def test_a_move_still_stands_in_for_its_one_off_after_a_deploy_is_rolled_back(quick_world, declared, lasts):
+    world, job, ran = quick_world, Job(quick_world, night(declared)).boot(), []
     world.advance("1m")
     world.control.reschedule("job", night(1))
-    for when in (night(4), night(3)):
+    for when, duration in ((night(4), lasts), (night(declared), "6d")):
         world.stop(job.worker)
         job = Job(world, when).boot()
-        world.advance("5m")
-    world.advance("6d")
-    assert job.ran == [night(1)]
+        world.advance(duration)
+        ran += job.ran
+    assert ran == [night(1)]
 
 
-def test_an_overrides_last_pass_is_caught_up_if_the_chain_ends_before_another(quick_world):
-    world, ends_at = quick_world, night(1) + timedelta(hours=12)
-    job = Job(world, ends_at=ends_at).boot()
+@pytest.mark.parametrize("catch_up, ran", [("once", [night(1) + timedelta(hours=3)]), ("skip", [])])
+def test_catch_up_decides_about_an_overrides_last_pass_before_the_chain_ends(quick_world, catch_up, ran):
+    world, options = quick_world, {"ends_at": night(1) + timedelta(hours=12), "catch_up": catch_up}
+    job = Job(world, **options).boot()
     world.advance("3h")
     world.control.reschedule("job", "DTSTART:20270104T050000Z RRULE:FREQ=DAILY;COUNT=2")
+    world.advance("3h")
     world.stop(job.worker)
     world.advance("5d")
-    job = Job(world, ends_at=ends_at).boot()
+    job = Job(world, **options).boot()
     world.advance("1m")
-    assert job.ran == [night(1) + timedelta(hours=3)] and not world.status("job").problems
+    assert job.ran == ran
 
 
 @pytest.mark.parametrize("key", [None, 1])

@@ -261,3 +261,18 @@ def test_a_rollback_under_a_message_that_has_changed_lines_leaves_both_lines_rig
         world.recover()
         world.run(120)
         assert not world.unfinished and not [*world.backend.scan("line:"), *world.backend.scan("waiting:")]
+
+
+@seeds
+def test_a_dead_workers_message_goes_before_another_actors_however_long_it_had_run(seed):
+    jobs = {"export": apps.Job(60, "ledger"), "refund": apps.Job(3, "ledger")}
+    with World(seed, apps.App([apps.Release(jobs, {})])) as world:
+        world.shortest, world.blocking, world.saving = 1, 0, 0
+        world.run(12)
+        for actor in ("refund", "export", "refund"):
+            world.send(actor)
+            world.run(0.5)
+        world.run(45)
+        world.replace(world.workers.index(world.model.bodies[-1].host), crash=True)
+        world.run(200)
+        assert [body.step for body in world.model.bodies] == ["refund", "export", "export", "refund"]

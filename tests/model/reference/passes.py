@@ -191,6 +191,8 @@ class Passes(Ledger):
         if whole and occurrence in self.owed:
             del self.owed[occurrence]
             self.satisfied.add(occurrence)
+            if self.declared.fixed_delay and occurrence == self.declared.phase:
+                self._restart_delay(occurrence + self.terms.offset)
             if self.terms.catch_up == "skip":
                 self.owed.update(dict.fromkeys(self.owed, Owed.MAY))
 
