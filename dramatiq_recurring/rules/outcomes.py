@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from . import chains, changes, cursors
+from . import catching_up, chains, changes, cursors
 from .chain_records import BADLY, WELL, Attempt, Cause, Chain, Cursor, Entry, Kind, NextPass, Outcome, StepState
 from .frozen import Frozen
 from .kinds import KINDS, ONE_OFFS, Rest
@@ -159,7 +159,9 @@ def _time_of(asked: NextPass, ended: int) -> int:
 def _ask_next(chain: Chain, at: int, now: int) -> Chain:
     for cursor in cursors.of_kinds(chain, Kind.NEXT):
         chain = cursors.close(chain, cursor, 0)
-    return cursors.put(chain, Cursor(cursors.fresh_id(chain, now), Kind.NEXT, at - 1, anchor=at))
+    chain = cursors.put(chain, Cursor(cursors.fresh_id(chain, now), Kind.NEXT, at - 1, anchor=at))
+    # If a triggered pass asked, the schedule may be waiting for a retry that would come later.
+    return catching_up.overtake(chain, waiting, now) if (waiting := chains.scheduled(chain)) else chain
 
 
 def _satisfy(chain: Chain, rerun: Attempt, now: int) -> Chain:

@@ -298,3 +298,12 @@ def test_running_a_stopped_step_again_finishes_that_nights_run(quick_world):
         world.control.trigger(step, at=night(0))
         world.advance("1m")
     assert "".join(ran) == "ab" + "bc" + "a"
+
+
+def test_the_pass_that_a_trigger_asks_for_does_not_wait_for_a_later_retry(quick_world):
+    job = Job(quick_world, max_retries=2, min_backoff=3_600_000)
+    during(job, {2: lambda: current_pass().next_in("1m")}).boot().broken.add(night(0))
+    quick_world.advance("2h5m")
+    quick_world.control.trigger("job")
+    quick_world.advance("2m")
+    assert len(job.ran) == 3 and job.ran[2] - job.ran[1] < timedelta(seconds=62)
