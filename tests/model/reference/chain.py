@@ -98,7 +98,7 @@ class Chain(Deploys):
         if self.override and self.override.once:
             self._doubt(list(self.owed))
         self.first_overridden = self.first_overridden if self.override else self.now
-        self.override, self.overridden_at = timetable, self.now
+        self.override, self.overridden_at, self.moves = timetable, self.now, self.declared.once
         return self._change_timetable(self.terms)
 
     def end_override(self):

@@ -8,6 +8,9 @@ from .passes import Passes
 from .runs import Owed
 from .terms import INSTANT, Timetable
 
+#: A one-off for a time before this many unbroken runs of successes is counted as missed.
+REMEMBERED = 16
+
 
 class Deploys(Passes):
     def serve(self, up):
@@ -54,6 +57,8 @@ class Deploys(Passes):
                 self.owed[once] = Owed.MAY if self.running else Owed.MUST
             elif len(self.terms.steps) > 1:
                 self.owed[once] = Owed.MAY
+            elif len(self.went_well) > REMEMBERED:
+                self.owed[once] = Owed.MISSED
             self._unsettle()
         return others
 

@@ -24,7 +24,8 @@ class Ledger:
         if self.declared.period:
             start = terms.starts_at or now
             self.declared = Timetable(terms.schedule, max(start, now) if self.declared.fixed_delay else start)
-        self.override = None
+        #: The override, and the one-off that was declared when it was made.
+        self.override = self.moves = None
         #: The occurrences that have fallen and not begun, the runs that are asked for or begun, and the one at work.
         self.owed, self.runs, self.running, self.backfill = {}, [], None, None
         self.steps = {}
@@ -93,8 +94,9 @@ class Ledger:
         elif moment < moved and self.terms.allow(moved):
             occurrence = moved
         else:
-            replaced = self.declared.once and moved not in self.begun
-            occurrence = None if replaced else self.declared.after(start if self.declared.once else max(start, moved))
+            once = self.declared.once
+            replaced = once and (once == self.moves or once <= moved) and moved not in self.begun
+            occurrence = None if replaced else self.declared.after(max(start, moved))
         if occurrence in self.satisfied:
             return self._next(occurrence, bounded)
         return occurrence if occurrence and (not bounded or self.terms.allow(occurrence)) else None
@@ -150,8 +152,8 @@ class Ledger:
         unfinished = [*self.owed, *(run.occurrence for run in self.runs if run.kind == "schedule")]
         if moved and moved <= self.now and moved not in unfinished and (self.terms.allow(moved) or moved in self.begun):
             self.override, self.declared_since = None, moved
-            if self.declared.once and moved not in self.begun:
-                self.doubtful.add(self.declared.once)
+            if moved not in self.begun:
+                self.doubtful.update(filter(None, [self.declared.once, self.moves]))
 
     def _restart_delay(self, moment):
         if self.declared.fixed_delay:

@@ -51,8 +51,8 @@ class Passes(Ledger):
             run.required &= not run.scheduled
         self.runs.append(run := Run("schedule", occurrence, {shown}, not_before=shown))
         self.begun.append(occurrence)
-        if self.override and self.override.once == occurrence and self.declared.once:
-            self.satisfied.add(self.declared.once)
+        if self.override and self.override.once == occurrence and self.moves:
+            self.satisfied.add(self.moves)
         return run
 
     def _start(self, run, step, what, state, last_success_at, argument):
