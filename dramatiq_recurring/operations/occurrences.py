@@ -107,7 +107,7 @@ def _scheduled(chain: Chain, held: int, start: int, end: int, now: int) -> Itera
         if cursor.attempt is not None or cursor.kind not in RECURRING:
             if cursor.id != held and start <= due:
                 yield due
-            chain = cursors.count_delay_from(cursors.begin(chain, attempt, due), due)
+            chain = cursors.begin(chain, attempt, due)
         elif gap := cursors.delay(cursor):
             skipped = max(-((due - start) // gap), 0) * gap
             yield from range(due + skipped, min(end + 1, limits.ends_at + late), gap)
@@ -119,4 +119,5 @@ def _scheduled(chain: Chain, held: int, start: int, end: int, now: int) -> Itera
             if cursor.kind is Kind.SCHEDULE:
                 return
             chain = cursors.advance(chain, cursor, points.latest(attempt.occurrence, end - late, 1)[0], late, due)
+        chain = cursors.count_delay_from(chain, chain.cursors, due)
         chain = catching_up.catch_up(cursors.end_run(chain, cursors.find(chain, cursor.id) or cursor, due), now)

@@ -86,6 +86,7 @@ def _miss(chain: Chain, cursor: Cursor, attempt: Attempt, last: int, now: int) -
     missed = points.size(first, last) - sum(points.has(each) for each in chain.done if first < each <= last)
     # A cursor with a single occurrence stands in for other cursors only up to that occurrence, not up to `last`.
     chain = cursors.advance(chain, cursor, last if points.after(first) else first, attempt.jitter, now)
+    chain = cursors.count_delay_from(chain, [each for each in chain.cursors if each.anchor <= each.through], now)
     if cursor.attempt is None:
         chain = cursors.end_run(chain, cursors.find(chain, cursor.id) or cursor, now)
     chain = replace(chain, missed=chain.missed + missed, just_missed=chain.just_missed + missed)

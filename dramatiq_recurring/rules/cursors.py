@@ -1,5 +1,7 @@
 """How a cursor moves: which occurrence it has next, and what starting, ending and closing it do."""
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from . import grid
@@ -120,6 +122,7 @@ def begin(chain: Chain, attempt: Attempt, now: int) -> Chain:
     if KINDS[cursor.kind].cause is not Cause.SCHEDULE:
         return put(chain, replace(cursor, through=attempt.occurrence, attempt=attempt))
     chain = advance(chain, replace(cursor, attempt=attempt), attempt.occurrence, attempt.jitter, now)
+    chain = count_delay_from(chain, chain.cursors, now)
     return replace(chain, previous=max(chain.previous, attempt.occurrence), just_missed=0)
 
 
@@ -144,12 +147,12 @@ def advance(chain: Chain, cursor: Cursor, through: int, late: int, now: int) -> 
         if not (cursor.kind is Kind.NEXT and limits.catch_up == "all" and theirs and theirs.due <= cursor.id):
             # With `catch_up="all"`, occurrences that were overdue before `next_in` was called still run.
             chain = put(chain, replace(other, through=max(other.through, through + late - jitter(chain, limits))))
-    return count_delay_from(chain, now)
+    return chain
 
 
-def count_delay_from(chain: Chain, now: int) -> Chain:
-    """A schedule with a fixed delay is next due that long after `now`."""
-    for cursor in chain.cursors:
+def count_delay_from(chain: Chain, among: Iterable[Cursor], now: int) -> Chain:
+    """Each of these cursors that has a fixed delay is next due that long after `now`."""
+    for cursor in among:
         if (gap := delay(cursor)) and not cursor.closed:
             limits = terms(chain)
             anchor = max(now + gap - jitter(chain, limits), cursor.through + 1, limits.starts_at)

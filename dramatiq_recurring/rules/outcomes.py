@@ -38,7 +38,7 @@ def settle(chain: Chain, hold: Hold, ending: Ending) -> Chain:
     if cursor is not None and run is not None:
         chain = _with_health(chain, cursor, run, ending)
         if KINDS[cursor.kind].cause is Cause.SCHEDULE:
-            chain = cursors.count_delay_from(chain, ending.ended)
+            chain = cursors.count_delay_from(chain, chain.cursors, ending.ended)
             cursor = cursors.find(chain, cursor.id) or cursor
         if (again := _again(chain, cursor, run, hold, ending)) is not None:
             chain = cursors.put(chain, replace(cursor, attempt=again))

@@ -307,3 +307,13 @@ def test_the_pass_that_a_trigger_asks_for_does_not_wait_for_a_later_retry(quick_
     quick_world.control.trigger("job")
     quick_world.advance("2m")
     assert len(job.ran) == 3 and job.ran[2] - job.ran[1] < timedelta(seconds=62)
+
+
+def test_a_missed_pass_that_next_in_asked_for_does_not_put_off_a_fixed_delay(quick_world):
+    job = during(Job(quick_world, "after 11h", catch_up="skip"), {1: lambda: current_pass().next_in("1h")}).boot()
+    quick_world.advance("1m")
+    quick_world.control.pause("job")
+    quick_world.advance("10h")
+    quick_world.control.resume("job")
+    quick_world.advance("1h")
+    assert len(job.ran) == 2 and job.ran[1] - job.ran[0] < timedelta(hours=11, seconds=2)

@@ -76,7 +76,8 @@ class Ledger:
             if not (waiting and not self._one_off(occurrence)) and not self._under_way():
                 require(self.owed.pop(occurrence) is not Owed.MUST, f"{occurrence} did not run at {moment}.")
                 self.missed_at, self.sound = moment, False
-                self._restart_delay(moment)
+                if self.declared.phase and self.declared.phase <= occurrence:
+                    self._restart_delay(moment)
         self._lapse()
 
     def _fall(self, now):
