@@ -20,6 +20,7 @@ class Deploys(Passes):
         before, self.terms = self.terms, terms
         if terms == before:
             return []
+        self.sound &= Owed.MISSED not in self.owed.values()
         self.owed.update({each: Owed.MAY for each, owed in self.owed.items() if owed is Owed.MISSED})
         for run in self.runs + (self.backfill.waiting if self.backfill else []):
             if run.kind in ("schedule", "rerun", "backfill"):
@@ -119,6 +120,8 @@ class Deploys(Passes):
             if run.scheduled:
                 run.expires = self._expiry(run)
                 run.required &= run.begun and (self.terms.allow(run.occurrence) or run is self.running)
+                if run is not self.running and run.expires and run.not_before and run.expires <= run.not_before:
+                    self._overtake(run)
 
     def _release(self):
         if self.terms.catch_up == "skip":

@@ -67,7 +67,7 @@ class Passes(Ledger):
         if run.kind != "trigger":
             self.latest = max(run.occurrence, self.latest or run.occurrence)
         known.passes, known.succeeded_at = known.passes + 1, {last_success_at}
-        if self.owed.get(self.declared.phase) is Owed.MISSED:
+        if self.owed.get(self.declared.phase) is Owed.MISSED and not self._held:
             self._restart_delay(self.now)
         if run.kind == "next_in" and not run.begun:
             self._resume_after(run)
