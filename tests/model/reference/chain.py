@@ -94,6 +94,7 @@ class Chain(Deploys):
             return []
         if self.override and self.override.text == text:
             return []
+        self._reconsider()
         self._move_one_off()
         if self.override and self.override.once:
             self._doubt(list(self.owed))

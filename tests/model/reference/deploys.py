@@ -20,8 +20,7 @@ class Deploys(Passes):
         before, self.terms = self.terms, terms
         if terms == before:
             return []
-        self.sound &= Owed.MISSED not in self.owed.values()
-        self.owed.update({each: Owed.MAY for each, owed in self.owed.items() if owed is Owed.MISSED})
+        self._reconsider()
         for run in self.runs + (self.backfill.waiting if self.backfill else []):
             if run.kind in ("schedule", "rerun", "backfill"):
                 run.shown.add(run.occurrence + terms.offset)
@@ -40,6 +39,11 @@ class Deploys(Passes):
         if (terms.starts_at, terms.ends_at, terms.offset) != (before.starts_at, before.ends_at, before.offset):
             return self._change_timetable(before)
         return []
+
+    def _reconsider(self):
+        """What was to be missed may have been by now, or may run after all under the new terms."""
+        self.sound &= Owed.MISSED not in self.owed.values()
+        self.owed.update({each: Owed.MAY for each, owed in self.owed.items() if owed is Owed.MISSED})
 
     def _edit(self, before):
         if not self.override:
