@@ -263,7 +263,8 @@ class Chain(Frozen, frozen=True):
     #: Recent occurrences that have gone well as a one-off or a rerun, and that no schedule may therefore run again.
     done: tuple[int, ...] = ()
     #: The latest unbroken stretches of occurrences that have gone well under any recurring schedule or `next_in`,
-    #: oldest first. A recurring schedule never goes back before `previous`, so only a one-off needs them.
+    #: and the times that one-offs were moved from. Only a one-off heeds them, since a recurring schedule never goes
+    #: back before `previous`.
     streaks: tuple[Grid, ...] = ()
     reminder: Reminder | None = None
     last: Entry | None = None

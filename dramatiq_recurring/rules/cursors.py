@@ -140,7 +140,7 @@ def advance(chain: Chain, cursor: Cursor, through: int, late: int, now: int) -> 
     """Move a cursor of the schedule on, and those that it stands in for to the same time. `late` is its jitter."""
     chain = put(chain, replace(cursor, through=through))
     if cursor.moves is not None:
-        chain = mark_done(chain, cursor.moves, now)
+        chain = add_to_streaks(chain, replace(cursor, schedule=""), cursor.moves, now)
     for other in of_kinds(chain, *kinds) if (kinds := KINDS[cursor.kind].stands_in_for) else ():
         limits = terms(chain)
         theirs = pending(chain, other, limits)
@@ -202,7 +202,7 @@ def mark_done(chain: Chain, occurrence: int, now: int) -> Chain:
 
 
 def add_to_streaks(chain: Chain, cursor: Cursor, occurrence: int, now: int) -> Chain:
-    """Keep any one-off from running this occurrence of the cursor, which has gone well."""
+    """Keep any one-off from running this occurrence of the cursor, which has gone well or been moved."""
     if streaks := chain.streaks:
         last = streaks[-1]
         if occurrence == last.end - 1:  # An earlier step of the same run has added it.
@@ -220,7 +220,7 @@ def add_to_streaks(chain: Chain, cursor: Cursor, occurrence: int, now: int) -> C
 
 def may_have_run(chain: Chain, occurrence: int) -> bool:
     """Whether a streak that had this occurrence may have been dropped to make room for later ones."""
-    return len(chain.streaks) == _STREAKS_KEPT and occurrence < chain.streaks[0].start
+    return len(chain.streaks) == _STREAKS_KEPT and occurrence < min(each.start for each in chain.streaks)
 
 
 def _oldest_in_reach(chain: Chain, now: int) -> int:

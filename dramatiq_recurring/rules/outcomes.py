@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from . import catching_up, chains, changes, cursors
+from . import chains, changes, cursors
 from .chain_records import BADLY, WELL, Attempt, Cause, Chain, Cursor, Entry, Kind, NextPass, Outcome, StepState
 from .frozen import Frozen
 from .kinds import KINDS, ONE_OFFS, Rest
@@ -159,9 +159,11 @@ def _time_of(asked: NextPass, ended: int) -> int:
 def _ask_next(chain: Chain, at: int, now: int) -> Chain:
     for cursor in cursors.of_kinds(chain, Kind.NEXT):
         chain = cursors.close(chain, cursor, 0)
-    chain = cursors.put(chain, Cursor(cursors.fresh_id(chain, now), Kind.NEXT, at - 1, anchor=at))
-    # If a triggered pass asked, the schedule may be waiting for a retry that would come later.
-    return catching_up.overtake(chain, waiting, now) if (waiting := chains.scheduled(chain)) else chain
+    # If a triggered pass asked, the schedule may be waiting for a later retry. A claim at this time gives that up.
+    for cursor in () if chain.spec.sequence else chain.cursors:
+        if cursor.attempt and cursor.attempt.due > at and KINDS[cursor.kind].cause is Cause.SCHEDULE:
+            chain = cursors.put(chain, replace(cursor, attempt=replace(cursor.attempt, due=at)))
+    return cursors.put(chain, Cursor(cursors.fresh_id(chain, now), Kind.NEXT, at - 1, anchor=at))
 
 
 def _satisfy(chain: Chain, rerun: Attempt, now: int) -> Chain:

@@ -247,6 +247,17 @@ def test_a_move_still_stands_in_for_its_one_off_after_a_deploy_is_rolled_back(qu
     assert ran == [night(1)]
 
 
+@pytest.mark.parametrize("deployed", ["1m", "5h"], ids=["before its pass", "after its pass"])
+def test_a_move_takes_no_night_from_a_recurring_schedule_that_comes_later(quick_world, deployed):
+    world, job = quick_world, Job(quick_world, night(3)).boot()
+    world.control.reschedule("job", night(0) + timedelta(hours=1))
+    world.advance(deployed)
+    world.stop(job.worker)
+    job = Job(world).boot()
+    world.advance("3d12h")
+    assert job.ran[-3:] == [night(1), night(2), night(3)]
+
+
 @pytest.mark.parametrize("catch_up, ran", [("once", [night(1) + timedelta(hours=3)]), ("skip", [])])
 def test_catch_up_decides_about_an_overrides_last_pass_before_the_chain_ends(quick_world, catch_up, ran):
     world, options = quick_world, {"ends_at": night(1) + timedelta(hours=12), "catch_up": catch_up}

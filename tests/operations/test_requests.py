@@ -301,12 +301,14 @@ def test_running_a_stopped_step_again_finishes_that_nights_run(quick_world):
 
 
 def test_the_pass_that_a_trigger_asks_for_does_not_wait_for_a_later_retry(quick_world):
-    job = Job(quick_world, max_retries=2, min_backoff=3_600_000)
+    job, given_up = Job(quick_world, max_retries=2, min_backoff=3_600_000, on_retry_exhausted="alarm"), []
+    job.app.actor(lambda message, retries: given_up.append(message["actor_name"]), actor_name="alarm")
     during(job, {2: lambda: current_pass().next_in("1m")}).boot().broken.add(night(0))
     quick_world.advance("2h5m")
     quick_world.control.trigger("job")
     quick_world.advance("2m")
     assert len(job.ran) == 3 and job.ran[2] - job.ran[1] < timedelta(seconds=62)
+    assert given_up == ["job"]
 
 
 def test_a_missed_pass_that_next_in_asked_for_does_not_put_off_a_fixed_delay(quick_world):

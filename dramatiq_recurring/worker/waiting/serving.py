@@ -113,7 +113,7 @@ def peek(context: Context, key: str) -> Head | None:
     if head is not None or line is None or line.first >= lines.BEYOND:
         return head
     passed_over = any(each.unreadable or (each.record.waiting and not each.record.hold) for each in found.values())
-    if passed_over or not context.store.backend.indexed([lines.taken(key)], -1, 2 * lines.BEYOND, 1):
+    if passed_over or not context.store.backend.indexed([lines.taken(key)], 0, 2 * lines.BEYOND, 1):
         # Its messages are unreadable or missing. They must not keep later ones, in other lines, from this line's lease.
         unranked = replace(line, first=lines.BEYOND)
         context.store.update([Apply(key, lambda old, now: replace(old, line=unranked) if old.line == line else old)])

@@ -89,7 +89,7 @@ class Chain(Deploys):
         timetable = Timetable(text)
         if not accepted:
             first = timetable.once or self.terms.ends_at or self.now + timedelta(days=1)
-            spent = first in self.satisfied | self.doubtful | self.went_well
+            spent = first in self.satisfied | self.moved | self.doubtful | self.went_well
             require(first < self.now or spent or not self.terms.allow(first), f"The override {text!r} was refused.")
             return []
         if self.override and self.override.text == text:

@@ -8,7 +8,7 @@ from .passes import Passes
 from .runs import Owed
 from .terms import INSTANT, Timetable
 
-#: A one-off for a time before this many unbroken runs of successes is counted as missed.
+#: A one-off for a time before this many unbroken runs of successes is missed. Each success may be such a run.
 REMEMBERED = 16
 
 
@@ -56,7 +56,7 @@ class Deploys(Passes):
             and self.terms.allow(once)
             and (not self.override or self.override.once in self.begun)
         ):
-            if once in self.satisfied:
+            if once in self.satisfied | self.moved:
                 self.owed[once] = Owed.MAY
             elif once not in self.went_well:
                 self.owed[once] = Owed.MAY if self.running else Owed.MUST

@@ -35,6 +35,8 @@ class Ledger:
         self.begun, self.last_active, self.missed_at = [], None, now - INSTANT
         #: Occurrences that the schedule must leave out, those that it may, and those that have had a good pass.
         self.satisfied, self.doubtful, self.went_well = set(), set(), set()
+        #: The times of one-offs whose moved runs have begun, which no one-off may run.
+        self.moved = set()
         #: The step at which each occurrence's run last stopped, and whether that was the schedule's run.
         self.stopped = {}
         #: The occurrence behind each `scheduled_at` so far, and the latest of them but for plain triggers.
@@ -98,7 +100,7 @@ class Ledger:
             once = self.declared.once
             replaced = once and (once == self.moves or once <= moved) and moved not in self.begun
             occurrence = None if replaced else self.declared.after(max(start, moved))
-        if occurrence in self.satisfied:
+        if occurrence in self.satisfied or (occurrence in self.moved and self._one_off(occurrence)):
             return self._next(occurrence, bounded)
         return occurrence if occurrence and (not bounded or self.terms.allow(occurrence)) else None
 

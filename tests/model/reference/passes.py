@@ -52,7 +52,7 @@ class Passes(Ledger):
         self.runs.append(run := Run("schedule", occurrence, {shown}, not_before=shown))
         self.begun.append(occurrence)
         if self.override and self.override.once == occurrence and self.moves:
-            self.satisfied.add(self.moves)
+            self.moved.add(self.moves)
         return run
 
     def _start(self, run, step, what, state, last_success_at, argument):
