@@ -212,7 +212,8 @@ def add_to_streaks(chain: Chain, cursor: Cursor, occurrence: int, now: int) -> C
     if occurrence % SECOND:  # A one-off is always at a whole second, so none can name this occurrence.
         return chain
     oldest = _oldest_in_reach(chain, now)
-    kept = [each for each in streaks if each.end > oldest][1 - _STREAKS_KEPT :]
+    # The earliest make room, and not the first added, since a time that was moved may be yet to come.
+    kept = sorted([each for each in streaks if each.end > oldest], key=lambda each: each.end)[1 - _STREAKS_KEPT :]
     # A fixed delay's anchor has moved on by now, and a wall-clock schedule has none.
     streak = Grid(cursor.schedule, cursor.anchor and occurrence, occurrence, occurrence + 1)
     return replace(chain, streaks=(*kept, streak))

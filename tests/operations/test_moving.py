@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 from msgspec.structs import replace
 
-from dramatiq_recurring import ChainNotFound, at
+from dramatiq_recurring import ChainNotFound, at, current_pass
 from dramatiq_recurring.operations import previews
 from dramatiq_recurring.rules import health
 from dramatiq_recurring.rules.records import Hold
@@ -256,6 +256,22 @@ def test_a_move_takes_no_night_from_a_recurring_schedule_that_comes_later(quick_
     job = Job(world).boot()
     world.advance("3d12h")
     assert job.ran[-3:] == [night(1), night(2), night(3)]
+
+
+def test_a_moved_time_is_remembered_through_any_number_of_passes_before_it(quick_world):
+    world, job = quick_world, Job(quick_world, night(3))
+    asked = [night(0) + timedelta(hours=hours) for hours in range(1, 21)]
+
+    def body(own=job.body):
+        own()
+        if len(job.ran) <= len(asked):
+            current_pass().next_at(asked[len(job.ran) - 1])
+
+    job.body = body
+    job.boot()
+    world.control.reschedule("job", night(0))
+    world.advance("5d")
+    assert job.ran == [night(0), *asked] and not world.status("job").problems
 
 
 @pytest.mark.parametrize("catch_up, ran", [("once", [night(1) + timedelta(hours=3)]), ("skip", [])])
