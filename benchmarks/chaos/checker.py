@@ -16,6 +16,8 @@ from .workload import Workload, chain_named
 class PassChecker:
     def __init__(self, verdict: Verdict, excuses: Excuses, workload: Workload, successes: Collection[Success]) -> None:
         self._verdict, self._excuses, self._workload, self._successes = verdict, excuses, workload, successes
+        #: The chain and the token of each run that one of those successes belongs to.
+        self._succeeded: set[tuple[str, int]] = set()
 
     def check(self, passes: Sequence[Run]) -> None:
         by_lease, by_occurrence = defaultdict(list), defaultdict(list)
@@ -26,6 +28,11 @@ class PassChecker:
             by_occurrence[one.key[:3]].append(one)
             if one.interrupted is not None and not self._excuses.explains_interrupt(one, self._lease(one)):
                 self._verdict.convict(INTERRUPTED, one)
+        for key, started in self._successes:
+            if alike := [one for one in by_occurrence.get(key[:3], ()) if one.key == key]:
+                # A token is the time of its claim.
+                nearest = min((abs(one.token / 1e6 - started), one.token) for one in alike)
+                self._succeeded.add((key[0], nearest[1]))
         for holders in by_lease.values():
             self._check_lease(holders)
         for attempts in by_occurrence.values():
@@ -54,12 +61,12 @@ class PassChecker:
         if self._excuse(excuse, old, new):
             verdict.tally["overlapped"] += 1
             verdict.tally["refused writes"] += sum(not accepted for _, accepted in old.writes)
-        if excuse != ROLLED_BACK and (old.key in self._successes or self._accepted(old, new)):
+        if excuse != ROLLED_BACK and ((old.chain, old.token) in self._succeeded or self._accepted(old, new)):
             verdict.convict(LATE_WRITE, old, new)
 
     def _check_repeat(self, earlier: Run, later: Run) -> None:
         verdict, excuses, lease = self._verdict, self._excuses, self._lease(earlier)
-        if earlier.key in self._successes or later.attempt <= earlier.attempt:
+        if (earlier.chain, earlier.token) in self._succeeded or later.attempt <= earlier.attempt:
             # The backend had it written down, so only forgetting explains this.
             excuse = excuses.for_rollback(earlier, later, lease)
         elif earlier.failed is not None:

@@ -37,8 +37,10 @@ class Fault(NamedTuple):
     back_to: float = math.inf
 
 
-#: An attempt that the backend's history calls a success: its chain, step, occurrence and attempt.
-Success = tuple[str, str, int, int]
+#: An attempt's chain, step, occurrence and number. After a rollback, two runs can have the same.
+Key = tuple[str, str, int, int]
+#: An attempt that the backend's history calls a success, and when it started.
+Success = tuple[Key, float]
 
 
 @dataclass
@@ -61,7 +63,7 @@ class Run:
     writes: list[tuple[float, bool]] = field(default_factory=list)
 
     @property
-    def key(self) -> Success:
+    def key(self) -> Key:
         return self.chain, self.step, self.occurrence, self.attempt
 
     @property

@@ -92,7 +92,8 @@ class Watcher(threading.Thread):
             with suppress(ChainNotFound):  # A backend that has just lost its data.
                 for past in self._recurring.history(name):
                     if past.outcome == "succeeded":
-                        self.successes.add((name, past.actor, round(past.occurrence.timestamp() * 1e6), past.attempt))
+                        key = name, past.actor, round(past.occurrence.timestamp() * 1e6), past.attempt
+                        self.successes.add((key, past.started_at.timestamp()))
 
     def _size(self) -> int:
         url = self._rig.holder.url

@@ -25,7 +25,7 @@ def ran(chain, start, end, *, occurrence=None, attempt=1, process="w1.1", **fiel
 
 def judge(*passes, faults=(), succeeded=(), excuses=Excuses):
     verdict = Verdict()
-    PassChecker(verdict, excuses(Outages(faults)), WORKLOAD, {one.key for one in succeeded}).check(passes)
+    PassChecker(verdict, excuses(Outages(faults)), WORKLOAD, {(one.key, one.start) for one in succeeded}).check(passes)
     return verdict
 
 
@@ -115,6 +115,12 @@ def test_a_late_write_is_excused_only_until_an_undone_takeover_could_be_put_back
     faults = [FREEZE, CUT, Fault(e.BACKEND_CRASH, crashed, crashed + 1, back_to=back_to)]
     verdict = judge(replace(STUCK, writes=[(20.1, True)]), TAKEOVER, faults=faults)
     assert kinds(verdict) == (set() if allowed else {v.LATE_WRITE})
+
+
+def test_after_a_rollback_a_success_counts_only_for_the_run_that_had_it():
+    again, faults = replace(TAKEOVER, attempt=1), [FREEZE, CUT, Fault(e.BACKEND_CRASH, 3, 4, back_to=-5)]
+    assert not kinds(judge(STUCK, again, faults=faults, succeeded=[again]))
+    assert kinds(judge(STUCK, again, faults=faults, succeeded=[STUCK, again])) == {v.LATE_WRITE}
 
 
 def test_an_overlapped_holders_accepted_write_is_caught():
